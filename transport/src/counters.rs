@@ -1,0 +1,162 @@
+//! Every counter, with its name. Where mlx5 counts the same thing, the name is mlx5's.
+
+use std::ops::{AddAssign, Index};
+
+/// What a rise in a counter says about a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CounterKind {
+    /// Ordinary traffic.
+    Traffic,
+    /// The transport noticed loss, or waited for the peer.
+    Recovery,
+    /// A frame reached the engine and was refused.
+    Drop,
+    /// A frame was lost inside this host, not on the wire.
+    HostDrop,
+    /// A work request or a QP failed.
+    Error,
+}
+
+macro_rules! counters {
+    ($($kind:ident { $($variant:ident $name:literal $meaning:literal,)* })*) => {
+        /// One thing that a NIC counts.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Counter {
+            $($(#[doc = $meaning] $variant,)*)*
+        }
+
+        impl Counter {
+            /// Every counter, in the order of reports.
+            pub const ALL: &[Self] = &[$($(Self::$variant,)*)*];
+
+            /// The name in reports.
+            pub const fn name(self) -> &'static str {
+                match self { $($(Self::$variant => $name,)*)* }
+            }
+
+            /// What it counts, in a line.
+            pub const fn meaning(self) -> &'static str {
+                match self { $($(Self::$variant => $meaning,)*)* }
+            }
+
+            /// What a rise says about a run.
+            pub const fn kind(self) -> CounterKind {
+                match self { $($(Self::$variant => CounterKind::$kind,)*)* }
+            }
+        }
+    };
+}
+
+counters! {
+    Traffic {
+        TxPackets "tx_packets" "Frames handed to the link",
+        TxBytes "tx_bytes" "Their bytes, Ethernet header to ICRC",
+        RxPackets "rx_packets" "Frames taken from the link, good or bad",
+        RxBytes "rx_bytes" "Their bytes",
+        RxSendRequests "rx_send_requests" "SEND messages received whole",
+        RxWriteRequests "rx_write_requests" "WRITE messages received whole",
+        RxReadRequests "rx_read_requests" "READ requests received",
+        RxAtomicRequests "rx_atomic_requests" "Atomic requests received",
+        NpEcnMarkedRocePackets "np_ecn_marked_roce_packets" "Packets that arrived marked CE",
+        RpCnpIgnored "rp_cnp_ignored" "CNPs received and not acted on",
+    }
+    Recovery {
+        TxRetransmitted "tx_retransmitted_packets" "Request packets sent again",
+        OutOfSequence "out_of_sequence" "Gaps seen in the requests received",
+        DuplicateRequest "duplicate_request" "Request packets received again",
+        OutOfBuffer "out_of_buffer" "Messages that found no receive posted",
+        PacketSeqErr "packet_seq_err" "Sequence NAKs received",
+        RnrNakRetryErr "rnr_nak_retry_err" "RNR NAKs received",
+        ImpliedNakSeqErr "implied_nak_seq_err" "Gaps seen in READ or atomic responses",
+        LocalAckTimeoutErr "local_ack_timeout_err" "ACK timeouts",
+    }
+    Drop {
+        RxIcrcEncapsulated "rx_icrc_encapsulated" "The ICRC was wrong",
+        DropNotRoce "rx_drop_not_roce" "Not UDP to port 4791 over plain IPv4 or IPv6",
+        DropTruncated "rx_drop_truncated" "Shorter than its headers say",
+        DropBadLength "rx_drop_bad_length" "IP length, UDP length, pad and opcode disagree",
+        DropIpChecksum "rx_drop_ip_checksum" "The IPv4 header checksum was wrong",
+        DropBadVersion "rx_drop_bad_version" "The BTH version was not 0",
+        DropBadOpcode "rx_drop_bad_opcode" "An unknown opcode, or one of another QP type",
+        DropBadPkey "rx_drop_bad_pkey" "Not the default partition",
+        DropBadQkey "rx_drop_bad_qkey" "A UD packet with another Q_Key",
+        DropWrongMac "rx_drop_wrong_mac" "For another Ethernet address",
+        DropWrongDestination "rx_drop_wrong_destination" "For an IP address that is not the QP's",
+        DropWrongSource "rx_drop_wrong_source" "From an IP address that is not the QP's peer",
+        DropUnknownQp "rx_drop_unknown_qp" "For a QP that does not exist",
+        DropQpState "rx_drop_qp_state" "For a QP that is not ready, or has failed",
+        DropAfterGap "rx_drop_after_gap" "Followed a lost or refused packet",
+        DropStaleResponse "rx_drop_stale_response" "An ACK or response for nothing outstanding",
+        DropForgottenDuplicate "rx_drop_forgotten_duplicate" "A repeated READ or atomic too old to answer",
+        DropInvalidRequest "rx_drop_invalid_request" "A request with a wrong length, order or alignment",
+        DropAccess "rx_drop_access" "A request with a wrong key, domain, right or range",
+        DropBadReceive "rx_drop_bad_receive" "The posted receive was too short or not writable",
+    }
+    HostDrop {
+        HostRxRingFull "host_rx_ring_full" "The socket's receive ring was full",
+        HostRxNoBuffer "host_rx_no_buffer" "No free buffer, or a frame too long for one",
+        HostRxNicMissed "host_rx_nic_missed" "The NIC had no room, for this or any other traffic",
+        HostTxDropped "host_tx_dropped" "The kernel or the driver refused a frame",
+    }
+    Error {
+        ReqCqeError "req_cqe_error" "Send completions with an error",
+        ReqCqeFlushError "req_cqe_flush_error" "Of those, flushed",
+        RespCqeError "resp_cqe_error" "Receive completions with an error",
+        RespCqeFlushError "resp_cqe_flush_error" "Of those, flushed",
+        RespLocalLengthError "resp_local_length_error" "Messages longer than their receive",
+        ReqRemoteAccessErrors "req_remote_access_errors" "Access NAKs received",
+        ReqRemoteInvalidRequest "req_remote_invalid_request" "Invalid-request NAKs received",
+        RespRemoteAccessErrors "resp_remote_access_errors" "Access NAKs sent",
+        ReqTransportRetriesExceeded "req_transport_retries_exceeded" "Requests that ran out of retries",
+        ReqRnrRetriesExceeded "req_rnr_retries_exceeded" "Requests that ran out of RNR retries",
+    }
+}
+
+/// A value for every [`Counter`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Counters([u64; Counter::ALL.len()]);
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self([0; Counter::ALL.len()])
+    }
+}
+
+impl Counters {
+    /// Counts one event.
+    #[inline]
+    pub fn bump(&mut self, counter: Counter) {
+        self.add(counter, 1);
+    }
+
+    /// Counts `amount` events or bytes.
+    #[inline]
+    pub fn add(&mut self, counter: Counter, amount: u64) {
+        self.0[counter as usize] += amount;
+    }
+
+    /// Every counter with its value.
+    pub fn iter(&self) -> impl Iterator<Item = (Counter, u64)> + '_ {
+        Counter::ALL.iter().copied().zip(self.0)
+    }
+
+    /// The sum of all counters of one kind.
+    pub fn total(&self, kind: CounterKind) -> u64 {
+        self.iter().filter(|(counter, _)| counter.kind() == kind).map(|(_, value)| value).sum()
+    }
+}
+
+impl Index<Counter> for Counters {
+    type Output = u64;
+
+    fn index(&self, counter: Counter) -> &u64 {
+        &self.0[counter as usize]
+    }
+}
+
+impl AddAssign<&Self> for Counters {
+    fn add_assign(&mut self, other: &Self) {
+        other.iter().for_each(|(counter, value)| self.add(counter, value));
+    }
+}

@@ -1,0 +1,127 @@
+//! What a QP needs from the NIC around it.
+
+use crate::wire::Frame;
+use crate::{Completion, Qpn, Receive, Sge};
+
+/// A protection domain: a QP reaches only the regions of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PdId(pub u64);
+
+/// A completion queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CqId(pub u64);
+
+/// A shared receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SrqId(pub u64);
+
+bitflags::bitflags! {
+    /// Rights to a memory region, with verbs' values. Local reading is always allowed.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// Receives, READs and atomics may place their results here.
+        const LOCAL_WRITE = 1;
+        /// Peers may WRITE.
+        const REMOTE_WRITE = 1 << 1;
+        /// Peers may READ.
+        const REMOTE_READ = 1 << 2;
+        /// Peers may run atomics.
+        const REMOTE_ATOMIC = 1 << 3;
+    }
+}
+
+/// The key, its domain, its rights or the range was wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryFault;
+
+/// A failure that no completion reports to this side: verbs' asynchronous events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// The peer broke the access rules, and the QP is now in the error state.
+    QpAccessError(Qpn),
+    /// The peer sent an invalid request, and the QP is now in the error state.
+    QpRequestError(Qpn),
+    /// A completion found its queue full. The queue is useless, and so is each QP that adds to it.
+    CqOverrun(CqId),
+}
+
+/// The NIC around a QP. Memory is looked up on every access, since a region may go away in the
+/// middle of a message.
+pub trait Host {
+    /// The `len` bytes at `addr`, if `key` names a region of `pd` that holds them and grants
+    /// `access`.
+    fn memory(
+        &mut self,
+        pd: PdId,
+        access: Access,
+        key: u32,
+        addr: u64,
+        len: usize,
+    ) -> Result<&mut [u8], MemoryFault>;
+
+    /// Adds a completion to `cq`.
+    fn complete(&mut self, cq: CqId, completion: Completion);
+
+    /// Moves the oldest receive of `srq` to `into`. False if there is none.
+    fn take_shared_receive(&mut self, srq: SrqId, into: &mut Receive) -> bool;
+
+    /// Reports an asynchronous event.
+    fn raise(&mut self, event: Event);
+}
+
+/// Calls `visit` with each piece of memory behind `len` bytes at `offset` of a scatter/gather
+/// list, and with where in those bytes the piece starts.
+#[inline]
+fn walk(
+    host: &mut impl Host,
+    (pd, access): (PdId, Access),
+    sges: &[Sge],
+    mut offset: usize,
+    len: usize,
+    mut visit: impl FnMut(usize, &mut [u8]),
+) -> Result<(), MemoryFault> {
+    let mut done = 0;
+    for sge in sges {
+        if done == len {
+            break;
+        }
+        let Some(room @ 1..) = (sge.len as usize).checked_sub(offset) else {
+            offset -= sge.len as usize;
+            continue;
+        };
+        let piece = room.min(len - done);
+        let addr = sge.addr.checked_add(offset as u64).ok_or(MemoryFault)?;
+        visit(done, host.memory(pd, access, sge.lkey, addr, piece)?);
+        (done, offset) = (done + piece, 0);
+    }
+    if done == len { Ok(()) } else { Err(MemoryFault) }
+}
+
+/// Fills `out` from `offset` of a gather list.
+#[inline]
+pub(crate) fn gather(
+    host: &mut impl Host,
+    pd: PdId,
+    sges: &[Sge],
+    offset: usize,
+    out: &mut [u8],
+) -> Result<(), MemoryFault> {
+    walk(host, (pd, Access::empty()), sges, offset, out.len(), |at, memory| {
+        out[at..at + memory.len()].copy_from_slice(memory);
+    })
+}
+
+/// Copies `data` to `offset` of a scatter list.
+#[inline]
+pub(crate) fn scatter(
+    host: &mut impl Host,
+    pd: PdId,
+    sges: &[Sge],
+    offset: usize,
+    data: Frame<'_>,
+) -> Result<(), MemoryFault> {
+    walk(host, (pd, Access::LOCAL_WRITE), sges, offset, data.len(), |at, memory| {
+        data.slice(at..at + memory.len()).copy_to(memory);
+    })
+}

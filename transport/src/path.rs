@@ -1,0 +1,205 @@
+//! Paths: a port, and the prebuilt headers of one flow.
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use crate::wire::net::{self, Ipv4, Ipv6, Udp};
+use crate::wire::{FrameMut, Headers, Network, ROCE_PORT, icrc};
+use crate::{Mac, Qpn};
+
+/// One of a NIC's ports.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PortId(pub u8);
+
+/// What switches hash to spread flows over links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flow {
+    /// The 20-bit flow label, which only IPv6 carries.
+    pub label: u32,
+    /// The UDP source port.
+    pub source_port: u16,
+}
+
+impl Flow {
+    /// The flow with this label, and the source port that Linux derives from it.
+    pub fn from_label(label: u32) -> Self {
+        let label = label & 0xf_ffff;
+        Self { label, source_port: 0xc000 | ((label & 0x3fff) ^ (label >> 14)) as u16 }
+    }
+
+    /// The flow that Linux gives a pair of QPs. Both directions get the same.
+    pub fn between(local: Qpn, remote: Qpn) -> Self {
+        let mut hash = u64::from(local.get()) * u64::from(remote.get());
+        hash ^= hash >> 20;
+        hash ^= hash >> 40;
+        Self::from_label(hash as u32)
+    }
+}
+
+/// A way to one peer: the port to leave by, and the headers in front of the BTH.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    port: PortId,
+    network: Network,
+    template: [u8; net::MAX_LEN],
+    ip: u8,
+    bth: u8,
+}
+
+impl Path {
+    /// Builds the headers. `None` if one address is IPv4 and the other IPv6.
+    pub fn new(port: PortId, network: Network) -> Option<Self> {
+        let mut template = Vec::with_capacity(net::MAX_LEN);
+        template.extend(network.destination_mac.0);
+        template.extend(network.source_mac.0);
+        if let Some(vlan) = network.vlan {
+            template.extend(net::ETHERTYPE_VLAN.to_be_bytes());
+            template.extend((u16::from(vlan.pcp & 7) << 13 | vlan.id & 0xfff).to_be_bytes());
+        }
+        let ip = template.len() + 2;
+        Self::append_ip(&mut template, &network)?;
+        // The checksum stays 0 on IPv6 too, as from every RoCE NIC: the ICRC covers more.
+        let udp = Udp {
+            source_port: network.source_port.into(),
+            destination_port: ROCE_PORT.into(),
+            len: 0.into(),
+            checksum: 0.into(),
+        };
+        template.extend(udp.as_bytes());
+        let bth = template.len();
+        template.resize(net::MAX_LEN, 0);
+        let template = template.try_into().ok()?;
+        Some(Self { port, network, template, ip: ip as u8, bth: bth as u8 })
+    }
+
+    fn append_ip(template: &mut Vec<u8>, network: &Network) -> Option<()> {
+        match (network.source.ipv4(), network.destination.ipv4()) {
+            (Some(source), Some(destination)) => {
+                let header = Ipv4 {
+                    version_and_length: Ipv4::PLAIN,
+                    tos: network.traffic_class,
+                    total_len: 0.into(),
+                    id: 0.into(),
+                    fragment: Ipv4::DONT_FRAGMENT.into(),
+                    ttl: network.hop_limit,
+                    protocol: net::PROTOCOL_UDP,
+                    checksum: 0.into(),
+                    source: source.octets(),
+                    destination: destination.octets(),
+                };
+                template.extend(net::ETHERTYPE_IPV4.to_be_bytes());
+                template.extend(header.as_bytes());
+            }
+            (None, None) => {
+                let class = u32::from(network.traffic_class);
+                let header = Ipv6 {
+                    flow: (6 << 28 | class << 20 | network.flow_label & 0xf_ffff).into(),
+                    payload_len: 0.into(),
+                    next_header: net::PROTOCOL_UDP,
+                    hop_limit: network.hop_limit,
+                    source: network.source.0,
+                    destination: network.destination.0,
+                };
+                template.extend(net::ETHERTYPE_IPV6.to_be_bytes());
+                template.extend(header.as_bytes());
+            }
+            _ => return None,
+        }
+        Some(())
+    }
+
+    /// The port that frames leave by.
+    #[inline]
+    pub fn port(&self) -> PortId {
+        self.port
+    }
+
+    /// The fields that the headers were built from.
+    #[inline]
+    pub fn network(&self) -> &Network {
+        &self.network
+    }
+
+    /// Changes the Ethernet addresses, as when the next hop changes.
+    pub fn set_macs(&mut self, source: Mac, destination: Mac) {
+        (self.network.source_mac, self.network.destination_mac) = (source, destination);
+        self.template[..6].copy_from_slice(&destination.0);
+        self.template[6..12].copy_from_slice(&source.0);
+    }
+
+    /// Builds a frame and returns its length. `fill` is called with the offset in the payload
+    /// and the room for each piece of it. The ICRC is taken over the copy, so it is right even
+    /// if the source changes meanwhile.
+    ///
+    /// # Panics
+    /// If `frame` is too short.
+    #[inline]
+    pub fn build<E>(
+        &self,
+        frame: &mut FrameMut<'_>,
+        headers: &Headers,
+        payload_len: usize,
+        mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
+    ) -> Result<usize, E> {
+        let (ip, bth) = (usize::from(self.ip), usize::from(self.bth));
+        let pad = payload_len.wrapping_neg() & 3;
+        let head = frame.head();
+        head[..net::MAX_LEN].copy_from_slice(&self.template);
+        let payload = bth + headers.emit(pad, &mut head[bth..]);
+        let icrc_at = payload + payload_len + pad;
+        Self::set_lengths(&mut head[ip..bth], icrc_at + icrc::LEN - ip);
+
+        let mut offset = 0;
+        for part in frame.parts(payload..payload + payload_len) {
+            if !part.is_empty() {
+                fill(offset, part)?;
+                offset += part.len();
+            }
+        }
+        if pad > 0 {
+            // A reused buffer holds older traffic.
+            frame.write(payload + payload_len, &[0; 3][..pad]);
+        }
+        let built = frame.filled(icrc_at);
+        let after_bth = bth + size_of_val(&headers.bth);
+        let icrc = icrc::compute(&built.parts()[0][ip..after_bth], built.slice(after_bth..icrc_at));
+        frame.write(icrc_at, &icrc.to_le_bytes());
+        Ok(icrc_at + icrc::LEN)
+    }
+
+    /// Builds a frame whose payload is at hand, and returns its length.
+    #[inline]
+    pub fn build_with(&self, frame: &mut FrameMut<'_>, headers: &Headers, payload: &[u8]) -> usize {
+        let Ok(len) = self.build(frame, headers, payload.len(), |offset, part| {
+            part.copy_from_slice(&payload[offset..offset + part.len()]);
+            Ok::<_, std::convert::Infallible>(())
+        });
+        len
+    }
+
+    /// Completes the IP and UDP `headers` for an IP packet of `total` bytes.
+    #[inline]
+    fn set_lengths(headers: &mut [u8], total: usize) {
+        let (ip, udp) = headers.split_at_mut(headers.len() - net::UDP_LEN);
+        let udp_len = (total - ip.len()) as u16;
+        if let Ok(udp) = Udp::mut_from_bytes(udp) {
+            udp.len = udp_len.into();
+        }
+        if let Ok(ipv4) = Ipv4::mut_from_bytes(ip) {
+            ipv4.total_len = (total as u16).into();
+            ipv4.checksum = ipv4.sum().into();
+        } else if let Ok(ipv6) = Ipv6::mut_from_bytes(ip) {
+            ipv6.payload_len = udp_len.into();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn entropy_matches_captured_linux_traffic() {
+        assert_eq!(Flow::between(Qpn::new(0x11), Qpn::new(0xc4)).source_port, 0xcd04);
+        assert_eq!(Flow::from_label(0x5ba59).source_port, 0xfa4f);
+    }
+}

@@ -1,0 +1,279 @@
+//! Places the packets of SENDs and WRITEs, which must come in order. Each is checked for opcode,
+//! length, a receive and its key before memory is touched.
+
+use crate::host::scatter;
+use crate::qp::Context;
+use crate::wire::{Extensions, Frame, Packet, Verb};
+use crate::{
+    Access, Completion, CompletionKind, Counter, Host, PostError, QpConfig, Receive, ReceiveQueue,
+    Sge, SrqId, Status, limits,
+};
+
+/// The bytes in front of a UD message that hold its IP header.
+const GRH_LEN: usize = 40;
+
+/// Why a request was not executed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    NoReceive,
+    Invalid,
+    Access,
+    /// The receive was too short. It has completed with an error.
+    ReceiveTooShort,
+    /// The receive's list was bad. It has completed with an error.
+    ReceiveProtected,
+}
+
+impl From<Refusal> for Counter {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::NoReceive => Self::OutOfBuffer,
+            Refusal::Invalid => Self::DropInvalidRequest,
+            Refusal::Access => Self::DropAccess,
+            Refusal::ReceiveTooShort | Refusal::ReceiveProtected => Self::DropBadReceive,
+        }
+    }
+}
+
+/// The memory that a peer's request names, if both the QP and the region allow `access`.
+/// An empty range needs no key.
+#[inline]
+pub(crate) fn remote_memory<'a>(
+    context: &Context,
+    host: &'a mut impl Host,
+    access: Access,
+    (rkey, va, len): (u32, u64, usize),
+) -> Result<&'a mut [u8], Refusal> {
+    if !context.access.contains(access) {
+        return Err(Refusal::Access);
+    }
+    if len == 0 {
+        return Ok(&mut []);
+    }
+    host.memory(context.config.pd, access, rkey, va, len).map_err(|_| Refusal::Access)
+}
+
+#[derive(Debug)]
+enum Source {
+    Own(ReceiveQueue),
+    Shared(SrqId),
+}
+
+/// A message of which some packets have come.
+#[derive(Clone, Copy, Debug)]
+enum Message {
+    Send { placed: u64 },
+    Write { rkey: u32, va: u64, len: u32, placed: u32 },
+}
+
+/// The receiving side of a QP.
+#[derive(Debug)]
+pub(crate) struct Inbound {
+    source: Source,
+    receive: Receive,
+    /// Whether `receive` is live. On UC it outlasts a broken message, and serves the next.
+    holding: bool,
+    message: Option<Message>,
+}
+
+impl Inbound {
+    pub fn new(config: &QpConfig) -> Self {
+        let source = match config.srq {
+            Some(srq) => Source::Shared(srq),
+            None => Source::Own(ReceiveQueue::new(config.pd, config.receive_depth, config.max_sge)),
+        };
+        Self { source, receive: Receive::new(config.pd), holding: false, message: None }
+    }
+
+    #[inline]
+    pub fn post(&mut self, id: u64, sges: &[Sge]) -> Result<(), PostError> {
+        match &mut self.source {
+            Source::Own(queue) => queue.post(id, sges),
+            Source::Shared(_) => Err(PostError::SharedReceiveQueue),
+        }
+    }
+
+    #[inline]
+    pub fn in_message(&self) -> bool {
+        self.message.is_some()
+    }
+
+    /// Gives up the current message.
+    pub fn abandon(&mut self) {
+        self.message = None;
+    }
+
+    /// Forgets all receives.
+    pub fn clear(&mut self) {
+        (self.message, self.holding) = (None, false);
+        if let Source::Own(queue) = &mut self.source {
+            queue.clear();
+        }
+    }
+
+    /// Flushes all receives but those still in a shared queue.
+    pub fn flush(&mut self, context: &mut Context, host: &mut impl Host) {
+        while self.holding || (matches!(self.source, Source::Own(_)) && self.hold(host).is_ok()) {
+            context.counters.bump(Counter::RespCqeFlushError);
+            self.fail_receive(Status::Flushed, context, host);
+        }
+        self.message = None;
+    }
+
+    /// Executes a packet of a SEND or a WRITE on a connected QP.
+    #[inline]
+    pub fn place(
+        &mut self,
+        packet: &Packet<'_>,
+        context: &mut Context,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        let opcode = packet.headers.opcode;
+        let (position, len, mtu) = (opcode.position, packet.payload.len(), context.mtu.bytes());
+        let fits =
+            if position.last { len <= mtu && (position.first || len > 0) } else { len == mtu };
+        if !fits || opcode.has(Extensions::IETH) {
+            return Err(Refusal::Invalid);
+        }
+        let reth = &packet.headers.reth;
+        let message = match (self.message, opcode.verb, position.first) {
+            (None, Verb::Send, true) => Message::Send { placed: 0 },
+            (None, Verb::Write, true) => Message::Write {
+                rkey: reth.rkey.get(),
+                va: reth.va.get(),
+                len: reth.len.get(),
+                placed: 0,
+            },
+            (Some(message @ Message::Send { .. }), Verb::Send, false)
+            | (Some(message @ Message::Write { .. }), Verb::Write, false) => message,
+            _ => return Err(Refusal::Invalid),
+        };
+        let message = match message {
+            Message::Send { placed } => self.place_send(placed, packet, context, host)?,
+            Message::Write { rkey, va, len, placed } => {
+                let placed = self.place_write((rkey, va, len, placed), packet, context, host)?;
+                Message::Write { rkey, va, len, placed }
+            }
+        };
+        self.message = (!position.last).then_some(message);
+        Ok(())
+    }
+
+    /// Delivers a UD message, behind its IP header.
+    pub fn place_datagram(
+        &mut self,
+        packet: &Packet<'_>,
+        context: &mut Context,
+        host: &mut impl Host,
+    ) -> Result<(), Refusal> {
+        if packet.payload.len() > context.mtu.bytes() {
+            return Err(Refusal::Invalid);
+        }
+        self.place_send(GRH_LEN as u64, packet, context, host).map(drop)
+    }
+
+    #[inline]
+    fn place_send(
+        &mut self,
+        offset: u64,
+        packet: &Packet<'_>,
+        context: &mut Context,
+        host: &mut impl Host,
+    ) -> Result<Message, Refusal> {
+        self.hold(host)?;
+        let placed = offset + packet.payload.len() as u64;
+        if placed > self.receive.capacity.min(limits::MAX_MESSAGE as u64) {
+            context.counters.bump(Counter::RespLocalLengthError);
+            self.fail_receive(Status::LocalLength, context, host);
+            return Err(Refusal::ReceiveTooShort);
+        }
+        let Receive { pd, sges, .. } = &self.receive;
+        let mut outcome = Ok(());
+        if packet.headers.opcode.has(Extensions::DETH) {
+            // An IPv4 header takes the last 20 of the 40 bytes.
+            let grh = Frame::new(&[0; GRH_LEN][packet.ip_header.len()..], packet.ip_header);
+            outcome = scatter(host, *pd, sges, 0, grh);
+        }
+        if outcome.and_then(|()| scatter(host, *pd, sges, offset as usize, packet.payload)).is_err()
+        {
+            self.fail_receive(Status::LocalProtection, context, host);
+            return Err(Refusal::ReceiveProtected);
+        }
+        if packet.headers.opcode.position.last {
+            context.counters.bump(Counter::RxSendRequests);
+            self.finish(CompletionKind::Receive, placed as u32, packet, context, host);
+        }
+        Ok(Message::Send { placed })
+    }
+
+    /// Returns how many bytes of the message are then placed.
+    #[inline]
+    fn place_write(
+        &mut self,
+        (rkey, va, len, offset): (u32, u64, u32, u32),
+        packet: &Packet<'_>,
+        context: &mut Context,
+        host: &mut impl Host,
+    ) -> Result<u32, Refusal> {
+        let opcode = packet.headers.opcode;
+        let (left, here) = ((len - offset) as usize, packet.payload.len());
+        let consistent = if opcode.position.last { here == left } else { here < left };
+        if !consistent || len as usize > limits::MAX_MESSAGE {
+            return Err(Refusal::Invalid);
+        }
+        if opcode.has(Extensions::IMM) {
+            self.hold(host)?;
+        }
+        // Checking all that is left refuses an overlong message before its first byte lands.
+        let range = (rkey, va.wrapping_add(offset.into()), left);
+        let memory = remote_memory(context, host, Access::REMOTE_WRITE, range)?;
+        packet.payload.copy_to(&mut memory[..here]);
+        if opcode.position.last {
+            context.counters.bump(Counter::RxWriteRequests);
+        }
+        if opcode.has(Extensions::IMM) {
+            self.finish(CompletionKind::ReceiveWrite, len, packet, context, host);
+        }
+        Ok(offset + here as u32)
+    }
+
+    /// Makes sure that a receive is at hand.
+    #[inline]
+    fn hold(&mut self, host: &mut impl Host) -> Result<(), Refusal> {
+        self.holding = self.holding
+            || match &mut self.source {
+                Source::Own(queue) => queue.take(&mut self.receive),
+                Source::Shared(srq) => host.take_shared_receive(*srq, &mut self.receive),
+            };
+        if self.holding { Ok(()) } else { Err(Refusal::NoReceive) }
+    }
+
+    #[inline]
+    fn finish(
+        &mut self,
+        kind: CompletionKind,
+        len: u32,
+        packet: &Packet<'_>,
+        context: &Context,
+        host: &mut impl Host,
+    ) {
+        let headers = &packet.headers;
+        let completion = Completion {
+            immediate: headers.immediate(),
+            source_qpn: headers.opcode.has(Extensions::DETH).then(|| headers.deth.source()),
+            solicited: headers.bth.solicited(),
+            ..Completion::new(self.receive.id, Status::Success, kind, context.qpn, len)
+        };
+        self.holding = false;
+        host.complete(context.config.receive_cq, completion);
+    }
+
+    #[cold]
+    fn fail_receive(&mut self, status: Status, context: &mut Context, host: &mut impl Host) {
+        self.holding = false;
+        context.counters.bump(Counter::RespCqeError);
+        let completion =
+            Completion::new(self.receive.id, status, CompletionKind::Receive, context.qpn, 0);
+        host.complete(context.config.receive_cq, completion);
+    }
+}

@@ -1,0 +1,352 @@
+//! The queue pair: its states, and the door to each service's protocol.
+
+mod attributes;
+mod context;
+
+pub use attributes::{
+    QpConfig, QpError, QpState, QpType, ReceiveParams, Remote, SendParams, Transition, limits,
+};
+pub(crate) use context::{Context, Fatal};
+
+use crate::placement::Inbound;
+use crate::rc::{Requester, Responder};
+use crate::wire::{FrameMut, Network, Packet, Verb};
+use crate::{
+    Access, Counter, Counters, Data, Host, NEVER, Nanos, Operation, Path, PortId, PostError, Qpn,
+    SendRequest, Sge, Status, unreliable,
+};
+
+/// The kinds of packet that a QP sends, which a NIC schedules apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    /// ACKs and NAKs.
+    Ack,
+    /// READ data and atomic results, which the peer's window paces.
+    Response,
+    /// The QP's own requests.
+    Request,
+}
+
+/// A queue pair.
+///
+/// After any call that takes `&mut self`, ask [`wants`](Self::wants) for each lane and
+/// [`deadline`](Self::deadline): both may have changed.
+#[derive(Debug)]
+pub struct Qp {
+    state: QpState,
+    context: Context,
+    inbound: Inbound,
+    /// Set from RTR on, unless this is UD. On UC its PSN is the next one expected.
+    remote: Option<Remote>,
+    /// Set on RC from RTR on.
+    responder: Option<Responder>,
+    /// Set on RC in RTS.
+    requester: Option<Requester>,
+    /// On UC and UD, how many packets of the oldest request have gone.
+    sent: u32,
+}
+
+impl Qp {
+    /// A QP in the RESET state.
+    pub fn new(qpn: Qpn, config: QpConfig) -> Result<Self, QpError> {
+        config.check()?;
+        Ok(Self {
+            state: QpState::Reset,
+            context: Context::new(qpn, config),
+            inbound: Inbound::new(&config),
+            remote: None,
+            responder: None,
+            requester: None,
+            sent: 0,
+        })
+    }
+
+    /// Its number.
+    pub fn qpn(&self) -> Qpn {
+        self.context.qpn
+    }
+
+    /// The settings that it was made with.
+    #[inline]
+    pub fn config(&self) -> &QpConfig {
+        &self.context.config
+    }
+
+    /// Its state.
+    pub fn state(&self) -> QpState {
+        self.state
+    }
+
+    /// What it has counted. Frames and bytes are included.
+    #[inline]
+    pub fn counters(&self) -> &Counters {
+        &self.context.counters
+    }
+
+    /// The way to its peer, if it is connected.
+    pub fn path(&self) -> Option<&Path> {
+        self.remote.as_ref().map(|remote| &remote.path)
+    }
+
+    /// The same, to follow a change of next hop.
+    pub fn path_mut(&mut self) -> Option<&mut Path> {
+        self.remote.as_mut().map(|remote| &mut remote.path)
+    }
+
+    /// Changes its state. On an error nothing changes.
+    pub fn modify(&mut self, transition: Transition, host: &mut impl Host) -> Result<(), QpError> {
+        let reliable = self.config().qp_type == QpType::Rc;
+        match (self.state, transition) {
+            (_, Transition::Reset) => {
+                self.context.sq.clear();
+                self.inbound.clear();
+                (self.remote, self.responder, self.requester) = (None, None, None);
+            }
+            (_, Transition::Error) => self.fail(host),
+            (QpState::Reset | QpState::Init, Transition::Init { access, qkey }) => {
+                (self.context.access, self.context.qkey) = (access, qkey);
+            }
+            (QpState::Init, Transition::ReadyToReceive(params)) => {
+                params.check(self.config().qp_type)?;
+                (self.context.mtu, self.remote) = (params.mtu, params.remote);
+                let remote = params.remote.filter(|_| reliable);
+                self.responder = remote.map(|remote| Responder::new(remote.psn, &params));
+            }
+            (QpState::Rtr | QpState::SendError, Transition::ReadyToSend(params)) => {
+                params.check()?;
+                self.context.sq.next_sequence = params.psn.get().into();
+                self.requester = reliable.then(|| Requester::new(&self.context, params));
+                self.sent = 0;
+            }
+            (from, _) => return Err(QpError::Transition { from, to: transition.target() }),
+        }
+        self.state = transition.target();
+        Ok(())
+    }
+
+    /// Enters the error state and flushes all work.
+    #[cold]
+    fn fail(&mut self, host: &mut impl Host) {
+        self.state = QpState::Error;
+        self.requester = None;
+        // A responder that refused a request still owes the NAK, and the answers before it.
+        self.responder.take_if(|responder| !responder.has_refused());
+        self.context.flush_sends(host);
+        self.inbound.flush(&mut self.context, host);
+    }
+
+    /// Adds a request to the send queue.
+    #[inline]
+    pub fn post_send(
+        &mut self,
+        request: &SendRequest<'_>,
+        host: &mut impl Host,
+    ) -> Result<(), PostError> {
+        match self.state {
+            QpState::Rts => {}
+            QpState::SendError | QpState::Error => {
+                self.context.sq.push(request, (0, 0), None)?;
+                self.context.flush_sends(host);
+                return Ok(());
+            }
+            state => return Err(PostError::State(state)),
+        }
+        let len = self.check_request(request)?;
+        let fault = self.check_memory(request, host);
+        self.context.sq.push(request, (len, self.context.mtu.packets(len)), fault)
+    }
+
+    /// Returns the request's length if this QP can run it.
+    #[inline]
+    fn check_request(&self, request: &SendRequest<'_>) -> Result<u32, PostError> {
+        let fetches = request.operation.fetches();
+        let len = match request.data {
+            Data::List(sges) => sges.iter().map(|sge| sge.len as usize).sum(),
+            Data::Inline(_) if fetches => return Err(PostError::InlineFetch),
+            Data::Inline(bytes) => bytes.len(),
+        };
+        let qp_type = self.config().qp_type;
+        let longest = match (qp_type, request.operation) {
+            (QpType::Ud, Operation::Send { .. }) if request.destination.is_none() => {
+                return Err(PostError::NoDestination);
+            }
+            (QpType::Ud, Operation::Send { .. }) => self.context.mtu.bytes(),
+            (QpType::Ud, _) => return Err(PostError::Unsupported(qp_type)),
+            (QpType::Uc, _) if fetches => return Err(PostError::Unsupported(qp_type)),
+            _ if fetches && !self.requester.as_ref().is_some_and(Requester::can_fetch) => {
+                return Err(PostError::NoReadDepth);
+            }
+            (_, Operation::FetchAdd { .. } | Operation::CompareSwap { .. }) if len != 8 => {
+                return Err(PostError::AtomicLength);
+            }
+            _ => limits::MAX_MESSAGE,
+        };
+        if len > longest { Err(PostError::TooLong(longest)) } else { Ok(len as u32) }
+    }
+
+    /// Finds a bad list before any of its message leaves, or an atomic runs for nothing.
+    #[inline]
+    fn check_memory(&self, request: &SendRequest<'_>, host: &mut impl Host) -> Option<Status> {
+        let Data::List(sges) = request.data else { return None };
+        let access =
+            if request.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
+        let pd = self.config().pd;
+        let mut used = sges.iter().filter(|sge| sge.len > 0);
+        used.any(|sge| host.memory(pd, access, sge.lkey, sge.addr, sge.len as usize).is_err())
+            .then_some(Status::LocalProtection)
+    }
+
+    /// Adds a receive to its own receive queue.
+    #[inline]
+    pub fn post_receive(
+        &mut self,
+        id: u64,
+        sges: &[Sge],
+        host: &mut impl Host,
+    ) -> Result<(), PostError> {
+        if self.state == QpState::Reset {
+            return Err(PostError::State(self.state));
+        }
+        self.inbound.post(id, sges)?;
+        if self.state == QpState::Error {
+            self.inbound.flush(&mut self.context, host);
+        }
+        Ok(())
+    }
+
+    /// Takes a packet with a good ICRC, from a frame of `frame_len` bytes.
+    #[inline]
+    pub fn handle_packet(
+        &mut self,
+        now: Nanos,
+        (network, packet, frame_len): (&Network, &Packet<'_>, usize),
+        host: &mut impl Host,
+    ) {
+        let counters = &mut self.context.counters;
+        counters.bump(Counter::RxPackets);
+        counters.add(Counter::RxBytes, frame_len as u64);
+        if let Err(reason) = self.admit(network, packet) {
+            return self.context.counters.bump(reason);
+        }
+        if network.congestion_experienced() {
+            self.context.counters.bump(Counter::NpEcnMarkedRocePackets);
+        }
+        let Self { context, inbound, .. } = self;
+        let is_response = packet.headers.opcode.verb.is_response();
+        let outcome = match (&mut self.requester, &mut self.responder, &mut self.remote) {
+            (Some(requester), ..) if is_response => requester.handle(now, packet, context, host),
+            _ if is_response => return context.counters.bump(Counter::DropStaleResponse),
+            (_, Some(responder), _) => responder.handle(packet, inbound, context, host),
+            (.., Some(remote)) => {
+                unreliable::handle_connected(&mut remote.psn, packet, inbound, context, host)
+            }
+            _ => unreliable::handle_datagram(packet, inbound, context, host),
+        };
+        if outcome.is_err() {
+            self.fail(host);
+        }
+    }
+
+    /// The checks that come before any protocol state is touched.
+    #[inline]
+    fn admit(&self, network: &Network, packet: &Packet<'_>) -> Result<(), Counter> {
+        let headers = &packet.headers;
+        if !matches!(self.state, QpState::Rtr | QpState::Rts | QpState::SendError) {
+            return Err(Counter::DropQpState);
+        }
+        // Either kind of member of the default partition may talk to a full one.
+        if headers.bth.pkey() & 0x7fff != 0x7fff {
+            return Err(Counter::DropBadPkey);
+        }
+        if headers.opcode.verb == Verb::Cnp {
+            return Err(Counter::RpCnpIgnored);
+        }
+        if headers.opcode.service != self.config().qp_type.service() {
+            return Err(Counter::DropBadOpcode);
+        }
+        match self.path().map(Path::network) {
+            Some(ours) if network.source != ours.destination => Err(Counter::DropWrongSource),
+            Some(ours) if network.destination != ours.source => Err(Counter::DropWrongDestination),
+            _ => Ok(()),
+        }
+    }
+
+    /// The port on which `lane` has a packet to send, if it has one.
+    #[inline]
+    pub fn wants(&self, lane: Lane) -> Option<PortId> {
+        let sq = &self.context.sq;
+        let ready = match (lane, &self.requester, &self.responder) {
+            (Lane::Ack, _, Some(responder)) => responder.has_ack(),
+            (Lane::Response, _, Some(responder)) => responder.has_response(),
+            (Lane::Request, Some(requester), _) => requester.is_ready(sq),
+            (Lane::Request, None, None) => sq.front().is_some(),
+            _ => false,
+        };
+        if !ready {
+            return None;
+        }
+        self.path().or_else(|| sq.destination(sq.head()).map(|to| &to.path)).map(Path::port)
+    }
+
+    /// Builds the next packet of `lane` in `frame`, and returns its length. `None` if the lane is
+    /// empty, or its request failed.
+    ///
+    /// `pause` says that the QP may then have to wait for its next turn, so that a request must
+    /// ask for an ACK.
+    #[inline]
+    pub fn poll_transmit(
+        &mut self,
+        now: Nanos,
+        (lane, pause): (Lane, bool),
+        frame: &mut FrameMut<'_>,
+        host: &mut impl Host,
+    ) -> Option<usize> {
+        self.wants(lane)?;
+        let context = &mut self.context;
+        let built = match (lane, &mut self.requester, &mut self.responder, &self.remote) {
+            (Lane::Ack, _, Some(responder), Some(remote)) => Ok(responder.emit_ack(remote, frame)),
+            (Lane::Response, _, Some(responder), Some(remote)) => {
+                responder.emit_response(remote, frame, context, host).map(Some)
+            }
+            (_, Some(requester), _, Some(remote)) => {
+                requester.emit((now, pause), remote, frame, context, host)
+            }
+            (.., remote) => {
+                let built = unreliable::emit(&mut self.sent, remote.as_ref(), frame, context, host);
+                if built.is_err() {
+                    self.state = QpState::SendError;
+                    context.flush_sends(host);
+                }
+                Ok(built.ok())
+            }
+        };
+        let len = built.unwrap_or_else(|Fatal| {
+            self.fail(host);
+            None
+        })?;
+        self.context.counters.bump(Counter::TxPackets);
+        self.context.counters.add(Counter::TxBytes, len as u64);
+        Some(len)
+    }
+
+    /// How many request packets, and response packets asked for, are unacknowledged.
+    #[inline]
+    pub fn in_flight(&self) -> u32 {
+        self.requester.as_ref().map_or(0, Requester::in_flight)
+    }
+
+    /// When [`handle_timeout`](Self::handle_timeout) is next due.
+    #[inline]
+    pub fn deadline(&self) -> Nanos {
+        self.requester.as_ref().map_or(NEVER, Requester::deadline)
+    }
+
+    /// Fires its timer, if that is due.
+    pub fn handle_timeout(&mut self, now: Nanos, host: &mut impl Host) {
+        if let Some(requester) = &mut self.requester
+            && requester.handle_timeout(now, &mut self.context, host).is_err()
+        {
+            self.fail(host);
+        }
+    }
+}

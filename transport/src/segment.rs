@@ -1,0 +1,49 @@
+//! Cuts SENDs and WRITEs into packets. Any packet can be built at any time from its work request,
+//! so nothing is kept for retransmission.
+
+use crate::host::gather;
+use crate::qp::Context;
+use crate::queue::Wqe;
+use crate::wire::{FrameMut, Headers, Opcode, Position, Reth, Verb};
+use crate::{Data, Host, MemoryFault, Operation, Path, Psn, Qpn};
+
+/// The headers of the `index`th packet of a SEND or WRITE, or `None` for any other request.
+#[inline]
+pub(crate) fn headers(context: &Context, wqe: &Wqe, index: u32, to: Qpn) -> Option<Headers> {
+    let (verb, immediate, reth) = match wqe.operation {
+        Operation::Send { immediate } => (Verb::Send, immediate, Reth::default()),
+        Operation::Write { to, immediate } => {
+            (Verb::Write, immediate, Reth::new(to.addr, to.rkey, wqe.len))
+        }
+        _ => return None,
+    };
+    let position = Position { first: index == 0, last: index + 1 == wqe.packets };
+    let service = context.config.qp_type.service();
+    let opcode = Opcode::data(service, verb, position, immediate.is_some())?;
+    let mut headers = Headers::new(opcode, to, Psn::new(wqe.first as u32).plus(index));
+    headers.reth = reth;
+    headers.immediate = immediate.unwrap_or(0).into();
+    let completes_a_receive = position.last && (verb == Verb::Send || immediate.is_some());
+    if wqe.solicited && completes_a_receive {
+        headers.bth.set_solicited();
+    }
+    Some(headers)
+}
+
+/// Builds the `index`th packet of the request of `len` bytes at `position` in the send queue.
+#[inline]
+pub(crate) fn build(
+    context: &Context,
+    (position, len, index): (u64, u32, u32),
+    (path, headers): (&Path, &Headers),
+    frame: &mut FrameMut<'_>,
+    host: &mut impl Host,
+) -> Result<usize, MemoryFault> {
+    let (start, len) = (context.mtu.offset(index) as usize, context.mtu.payload(len, index));
+    match context.sq.data(position) {
+        Data::Inline(bytes) => Ok(path.build_with(frame, headers, &bytes[start..start + len])),
+        Data::List(sges) => path.build(frame, headers, len, |offset, part| {
+            gather(host, context.config.pd, sges, start + offset, part)
+        }),
+    }
+}

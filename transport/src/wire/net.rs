@@ -1,0 +1,186 @@
+//! The Ethernet, IP and UDP headers in front of the BTH.
+
+use std::net::IpAddr;
+
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::ParseError;
+use crate::{Gid, Mac};
+
+/// RoCEv2's UDP destination port.
+pub const ROCE_PORT: u16 = 4791;
+
+pub(crate) const ETHERTYPE_IPV4: u16 = 0x0800;
+pub(crate) const ETHERTYPE_IPV6: u16 = 0x86dd;
+pub(crate) const ETHERTYPE_VLAN: u16 = 0x8100;
+pub(crate) const PROTOCOL_UDP: u8 = 17;
+pub(crate) const IPV4_LEN: usize = size_of::<Ipv4>();
+pub(crate) const IPV6_LEN: usize = size_of::<Ipv6>();
+pub(crate) const UDP_LEN: usize = size_of::<Udp>();
+/// Ethernet, a VLAN tag, IPv6 and UDP.
+pub(crate) const MAX_LEN: usize = 18 + IPV6_LEN + UDP_LEN;
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Ipv4 {
+    pub version_and_length: u8,
+    pub tos: u8,
+    pub total_len: U16,
+    pub id: U16,
+    pub fragment: U16,
+    pub ttl: u8,
+    pub protocol: u8,
+    pub checksum: U16,
+    pub source: [u8; 4],
+    pub destination: [u8; 4],
+}
+
+impl Ipv4 {
+    /// Version 4, and no options.
+    pub const PLAIN: u8 = 0x45;
+    pub const DONT_FRAGMENT: u16 = 0x4000;
+
+    /// The Internet checksum of the header as it stands: 0 if its checksum field is right.
+    #[inline]
+    pub fn sum(&self) -> u16 {
+        let (words, _) = self.as_bytes().as_chunks();
+        let sum: u32 = words.iter().map(|word| u32::from(u16::from_be_bytes(*word))).sum();
+        let sum = (sum & 0xffff) + (sum >> 16);
+        !((sum + (sum >> 16)) as u16)
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Ipv6 {
+    /// Version, traffic class and flow label.
+    pub flow: U32,
+    pub payload_len: U16,
+    pub next_header: u8,
+    pub hop_limit: u8,
+    pub source: [u8; 16],
+    pub destination: [u8; 16],
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(crate) struct Udp {
+    pub source_port: U16,
+    pub destination_port: U16,
+    pub len: U16,
+    pub checksum: U16,
+}
+
+/// An 802.1Q tag.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Vlan {
+    /// The 12-bit VLAN ID.
+    pub id: u16,
+    /// The 3-bit priority.
+    pub pcp: u8,
+}
+
+/// The fields of the headers in front of the BTH that differ between flows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Network {
+    /// The sender's Ethernet address.
+    pub source_mac: Mac,
+    /// The next hop's Ethernet address.
+    pub destination_mac: Mac,
+    /// The VLAN tag, if the frame has one.
+    pub vlan: Option<Vlan>,
+    /// The sender's IP address.
+    pub source: Gid,
+    /// The receiver's IP address.
+    pub destination: Gid,
+    /// The DSCP in the upper six bits, and ECN in the lower two.
+    pub traffic_class: u8,
+    /// IPv4's TTL or IPv6's hop limit.
+    pub hop_limit: u8,
+    /// IPv6's 20-bit flow label. IPv4 does not carry it.
+    pub flow_label: u32,
+    /// The UDP source port, which switches hash.
+    pub source_port: u16,
+}
+
+/// Where the parts of a frame lie.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bounds {
+    pub ip: usize,
+    pub bth: usize,
+    /// The end of the UDP payload. Ethernet padding may follow.
+    pub end: usize,
+    pub checksum_ok: bool,
+}
+
+#[inline]
+fn take<T: FromBytes>(bytes: &mut &[u8]) -> Result<T, ParseError> {
+    let (value, rest) = T::read_from_prefix(bytes).map_err(|_| ParseError::Truncated)?;
+    *bytes = rest;
+    Ok(value)
+}
+
+#[inline]
+fn require(is_roce: bool) -> Result<(), ParseError> {
+    if is_roce { Ok(()) } else { Err(ParseError::NotRoce) }
+}
+
+impl Network {
+    /// Whether a switch marked the packet as having met congestion.
+    #[inline]
+    pub fn congestion_experienced(&self) -> bool {
+        self.traffic_class & 3 == 3
+    }
+
+    #[inline]
+    pub(crate) fn parse(frame: &[u8]) -> Result<(Self, Bounds), ParseError> {
+        let rest = &mut &*frame;
+        let mut net = Self { destination_mac: Mac(take(rest)?), ..Self::default() };
+        net.source_mac = Mac(take(rest)?);
+        let mut ethertype = take::<U16>(rest)?.get();
+        if ethertype == ETHERTYPE_VLAN {
+            let tag = take::<U16>(rest)?.get();
+            net.vlan = Some(Vlan { id: tag & 0xfff, pcp: (tag >> 13) as u8 });
+            ethertype = take::<U16>(rest)?.get();
+        }
+        let ip = frame.len() - rest.len();
+        let (ip_payload, checksum_ok) = match ethertype {
+            ETHERTYPE_IPV4 => net.read_ipv4(&take(rest)?)?,
+            ETHERTYPE_IPV6 => (net.read_ipv6(&take(rest)?)?, true),
+            _ => return Err(ParseError::NotRoce),
+        };
+        let udp: Udp = take(rest)?;
+        require(udp.destination_port == ROCE_PORT)?;
+        if ip_payload < UDP_LEN || usize::from(udp.len.get()) != ip_payload {
+            return Err(ParseError::BadLength);
+        }
+        net.source_port = udp.source_port.get();
+        let bth = frame.len() - rest.len();
+        Ok((net, Bounds { ip, bth, end: bth + ip_payload - UDP_LEN, checksum_ok }))
+    }
+
+    /// Returns the payload's length, and whether the checksum is right.
+    #[inline]
+    fn read_ipv4(&mut self, ip: &Ipv4) -> Result<(usize, bool), ParseError> {
+        let whole = ip.fragment.get() & 0x3fff == 0;
+        require(ip.version_and_length == Ipv4::PLAIN && ip.protocol == PROTOCOL_UDP && whole)?;
+        self.source = IpAddr::from(ip.source).into();
+        self.destination = IpAddr::from(ip.destination).into();
+        (self.traffic_class, self.hop_limit) = (ip.tos, ip.ttl);
+        Ok((usize::from(ip.total_len.get()).saturating_sub(IPV4_LEN), ip.sum() == 0))
+    }
+
+    /// Returns the payload's length.
+    #[inline]
+    fn read_ipv6(&mut self, ip: &Ipv6) -> Result<usize, ParseError> {
+        let flow = ip.flow.get();
+        (self.source, self.destination) = (Gid(ip.source), Gid(ip.destination));
+        // Mapped addresses on the wire would let an IPv6 packet pose as an IPv4 peer's.
+        let mapped = self.source.ipv4().is_some() || self.destination.ipv4().is_some();
+        require(flow >> 28 == 6 && ip.next_header == PROTOCOL_UDP && !mapped)?;
+        (self.traffic_class, self.hop_limit) = ((flow >> 20) as u8, ip.hop_limit);
+        self.flow_label = flow & 0xf_ffff;
+        Ok(ip.payload_len.get().into())
+    }
+}

@@ -1,0 +1,137 @@
+//! Received frames, from bytes to typed values.
+
+use zerocopy::FromBytes;
+
+use super::headers::BTH_LEN;
+use super::net::{Bounds, UDP_LEN};
+use super::{Bth, Extensions, Frame, Headers, Network, Opcode, icrc};
+use crate::Counter;
+
+/// Why bytes are not a RoCEv2 packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ParseError {
+    /// Some other protocol.
+    #[error("not RoCEv2")]
+    NotRoce,
+    /// The frame ends too early.
+    #[error("shorter than its headers say")]
+    Truncated,
+    /// The lengths contradict each other.
+    #[error("its lengths disagree")]
+    BadLength,
+    /// The BTH's version is not 0.
+    #[error("unknown transport header version")]
+    BadVersion,
+    /// The opcode is not in the table.
+    #[error("unknown opcode")]
+    BadOpcode,
+}
+
+impl From<ParseError> for Counter {
+    fn from(error: ParseError) -> Self {
+        match error {
+            ParseError::NotRoce => Self::DropNotRoce,
+            ParseError::Truncated => Self::DropTruncated,
+            ParseError::BadLength => Self::DropBadLength,
+            ParseError::BadVersion => Self::DropBadVersion,
+            ParseError::BadOpcode => Self::DropBadOpcode,
+        }
+    }
+}
+
+/// A UDP datagram to the RoCE port, read as far as its BTH.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagram<'a> {
+    /// The headers in front of the BTH.
+    pub network: Network,
+    /// The base transport header.
+    pub bth: Bth,
+    frame: Frame<'a>,
+    bounds: Bounds,
+}
+
+/// A whole RoCEv2 packet.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet<'a> {
+    /// The IP header as it arrived, which a UD receiver hands to its application.
+    pub ip_header: &'a [u8],
+    /// The transport headers.
+    pub headers: Headers,
+    /// The payload, without its pad.
+    pub payload: Frame<'a>,
+}
+
+impl<'a> Datagram<'a> {
+    /// Reads the headers up to the BTH. The rest may be missing, as in a capture with a short
+    /// snap length: see [`is_whole`](Self::is_whole).
+    #[inline]
+    pub fn parse(frame: Frame<'a>) -> Result<Self, ParseError> {
+        let [head, _] = frame.parts();
+        let (network, bounds) = Network::parse(head)?;
+        if bounds.end < bounds.bth + BTH_LEN + icrc::LEN {
+            return Err(ParseError::BadLength);
+        }
+        let (bth, _) =
+            Bth::read_from_prefix(&head[bounds.bth..]).map_err(|_| ParseError::Truncated)?;
+        Ok(Self { network, bth, frame, bounds })
+    }
+
+    /// Whether the frame holds all the bytes that its headers promise.
+    #[inline]
+    pub fn is_whole(&self) -> bool {
+        self.bounds.end <= self.frame.len()
+    }
+
+    /// Whether the IPv4 header checksum is right. IPv6 has none to be wrong.
+    #[inline]
+    pub fn ip_checksum_ok(&self) -> bool {
+        self.bounds.checksum_ok
+    }
+
+    /// Whether the datagram is whole and its ICRC is right.
+    #[inline]
+    pub fn icrc_ok(&self) -> bool {
+        if !self.is_whole() {
+            return false;
+        }
+        let Bounds { ip, bth, end, .. } = self.bounds;
+        let [head, _] = self.frame.parts();
+        let mut stored = [0; icrc::LEN];
+        self.frame.slice(end - icrc::LEN..end).copy_to(&mut stored);
+        let rest = self.frame.slice(bth + BTH_LEN..end - icrc::LEN);
+        icrc::compute(&head[ip..bth + BTH_LEN], rest) == u32::from_le_bytes(stored)
+    }
+
+    /// The transport headers, and where the payload lies by their account.
+    #[inline]
+    pub fn headers(&self) -> Result<(Headers, std::ops::Range<usize>), ParseError> {
+        if self.bth.version() != 0 {
+            return Err(ParseError::BadVersion);
+        }
+        let opcode = Opcode::from_code(self.bth.opcode()).ok_or(ParseError::BadOpcode)?;
+        let [head, _] = self.frame.parts();
+        let after_bth = self.bounds.bth + BTH_LEN;
+        let (headers, len) =
+            Headers::parse(opcode, self.bth, &head[after_bth..]).ok_or(ParseError::Truncated)?;
+        let (start, padded_end) = (after_bth + len, self.bounds.end - icrc::LEN);
+        let end = padded_end - self.bth.pad();
+        let whole_words = (padded_end - after_bth).is_multiple_of(4);
+        if end < start || !whole_words || (end > start && !opcode.has(Extensions::PAYLOAD)) {
+            return Err(ParseError::BadLength);
+        }
+        Ok((headers, start..end))
+    }
+
+    /// Reads the rest of the packet. This does not check the ICRC.
+    #[inline]
+    pub fn packet(&self) -> Result<Packet<'a>, ParseError> {
+        if !self.is_whole() {
+            return Err(ParseError::Truncated);
+        }
+        let (headers, payload) = self.headers()?;
+        let [head, _] = self.frame.parts();
+        let ip_header = &head[self.bounds.ip..self.bounds.bth - UDP_LEN];
+        Ok(Packet { ip_header, headers, payload: self.frame.slice(payload) })
+    }
+}
