@@ -1,0 +1,102 @@
+// Steers RoCEv2 for one process's addresses and QP numbers to its AF_XDP sockets. Everything else,
+// including RoCEv2 for other processes, goes on to the kernel.
+//
+// It includes no headers, so that building needs nothing but clang.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define SECTION(name) __attribute__((section(name), used))
+
+// The kernel's ABI, from linux/bpf.h.
+struct xdp_md {
+    u32 data, data_end, data_meta, ingress_ifindex, rx_queue_index;
+};
+enum { XDP_PASS = 2 };
+enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_XSKMAP = 17 };
+static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
+static long (*const bpf_redirect_map)(void *map, u64 key, u64 fallback) = (void *)51;
+
+enum { ETH_LEN = 14, TAG_LEN = 4, IPV4_LEN = 20, IPV6_LEN = 40, UDP_LEN = 8, BTH_LEN = 12 };
+enum { TYPE_IPV4 = 0x0800, TYPE_VLAN = 0x8100, TYPE_IPV6 = 0x86dd };
+enum { PROTOCOL_UDP = 17, ROCE_PORT = 4791, MAX_ADDRESSES = 1024 };
+
+struct gid {
+    u8 bytes[16];
+};
+
+// The loader sets these. A VLAN of 0 means none.
+const volatile u32 vlan = 0;
+const volatile u32 qpn_block = 0;
+
+// A map's attributes are spelled as types: a number n is a pointer to an array of n.
+struct {
+    int (*type)[BPF_MAP_TYPE_HASH];
+    int (*max_entries)[MAX_ADDRESSES];
+    struct gid *key;
+    u8 *value;
+} addresses SECTION(".maps");
+
+// One socket for each receive queue. The loader sets the size.
+struct {
+    int (*type)[BPF_MAP_TYPE_XSKMAP];
+    int (*max_entries)[1];
+    u32 *key;
+    u32 *value;
+} sockets SECTION(".maps");
+
+static inline u16 be16(const u8 *bytes) {
+    return (u16)(bytes[0] << 8 | bytes[1]);
+}
+
+// Finds the UDP header and the destination address, or returns 0.
+static inline const u8 *find_udp(const u8 *ip, const u8 *end, u16 type, struct gid *destination) {
+    if (type == TYPE_IPV4 && ip + IPV4_LEN <= end) {
+        // RoCE has neither options nor fragments.
+        if (ip[0] != 0x45 || (be16(ip + 6) & 0x3fff) || ip[9] != PROTOCOL_UDP) {
+            return 0;
+        }
+        destination->bytes[10] = destination->bytes[11] = 0xff;
+        __builtin_memcpy(destination->bytes + 12, ip + 16, 4);
+        return ip + IPV4_LEN;
+    }
+    if (type == TYPE_IPV6 && ip + IPV6_LEN <= end && ip[6] == PROTOCOL_UDP) {
+        __builtin_memcpy(destination->bytes, ip + 24, 16);
+        return ip + IPV6_LEN;
+    }
+    return 0;
+}
+
+SECTION("xdp.frags")
+int xroce_filter(const struct xdp_md *context) {
+    const u8 *frame = (const u8 *)(long)context->data;
+    const u8 *end = (const u8 *)(long)context->data_end;
+    if (frame + ETH_LEN + TAG_LEN > end) {
+        return XDP_PASS;
+    }
+    const u8 *ip = frame + ETH_LEN;
+    u16 type = be16(ip - 2);
+    // A frame without a tag may have lost it to the NIC, so then the address alone decides.
+    if (type == TYPE_VLAN) {
+        u32 id = be16(ip) & 0xfff;
+        if (id != 0 && id != vlan) {
+            return XDP_PASS;
+        }
+        type = be16(ip + 2);
+        ip += TAG_LEN;
+    }
+    struct gid destination = {0};
+    const u8 *udp = find_udp(ip, end, type, &destination);
+    if (!udp || udp + UDP_LEN + BTH_LEN > end || be16(udp + 2) != ROCE_PORT) {
+        return XDP_PASS;
+    }
+    // The top byte of the destination QP says which process owns it.
+    if (udp[UDP_LEN + 5] != qpn_block || !bpf_map_lookup_elem(&addresses, &destination)) {
+        return XDP_PASS;
+    }
+    return (int)bpf_redirect_map(&sockets, context->rx_queue_index, XDP_PASS);
+}
+
+const char program_license[] SECTION("license") = "MIT";

@@ -1,0 +1,122 @@
+//! The XDP filter that steers one process's RoCEv2 packets to its AF_XDP sockets, and its loader.
+
+use std::error::Error;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+
+use aya::maps::{HashMap, MapData, XskMap};
+use aya::programs::{TestRun, TestRunOptions, Xdp};
+use aya::{Ebpf, EbpfLoader};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/filter.o"));
+const PROGRAM: &str = "xroce_filter";
+
+/// Which packets the filter takes, beside their addresses.
+#[derive(Clone, Copy, Debug)]
+pub struct Selector {
+    /// The VLAN, if any. Untagged frames are taken too, since a NIC may strip the tag.
+    pub vlan: Option<u16>,
+    /// The top byte of the QP numbers.
+    pub qpn_block: u8,
+}
+
+/// Where the kernel runs the filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// In the driver.
+    Native,
+    /// After the driver has built a socket buffer. Any interface can.
+    Generic,
+}
+
+/// A loaded filter. Dropping it detaches it, and so does the death of the process.
+pub struct Filter {
+    // First, so that it is detached before anything else goes.
+    link: Option<OwnedFd>,
+    ebpf: Ebpf,
+    addresses: HashMap<MapData, [u8; 16], u8>,
+    sockets: XskMap<MapData>,
+}
+
+/// The operating system's error behind one of aya's, which is what callers can act on.
+fn os_error(error: impl Error + Send + Sync + 'static) -> io::Error {
+    let mut causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+    let code = causes.find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
+    code.map_or_else(|| io::Error::other(error), io::Error::from_raw_os_error)
+}
+
+fn missing() -> io::Error {
+    io::Error::other("the XDP object lacks a part that its source defines")
+}
+
+impl Filter {
+    /// Loads a filter for an interface with `queues` receive queues. It has no address yet.
+    pub fn load(selector: Selector, queues: u32) -> io::Result<Self> {
+        let (vlan, block) = (u32::from(selector.vlan.unwrap_or(0)), u32::from(selector.qpn_block));
+        let mut ebpf = EbpfLoader::new()
+            // The filter reads no kernel structure, and parsing the kernel's BTF is slow.
+            .btf(None)
+            .override_global("vlan", &vlan, true)
+            .override_global("qpn_block", &block, true)
+            .map_max_entries("sockets", queues)
+            .load(OBJECT)
+            .map_err(os_error)?;
+        let program: &mut Xdp =
+            ebpf.program_mut(PROGRAM).ok_or_else(missing)?.try_into().map_err(os_error)?;
+        program.load().map_err(os_error)?;
+        let mut map = |name| ebpf.take_map(name).ok_or_else(missing);
+        let addresses = map("addresses")?.try_into().map_err(os_error)?;
+        let sockets = map("sockets")?.try_into().map_err(os_error)?;
+        Ok(Self { link: None, ebpf, addresses, sockets })
+    }
+
+    fn program(&self) -> io::Result<&Xdp> {
+        self.ebpf.program(PROGRAM).ok_or_else(missing)?.try_into().map_err(os_error)
+    }
+
+    /// Takes packets for these addresses, given as GIDs, and for no others.
+    pub fn set_addresses(&mut self, gids: &[[u8; 16]]) -> io::Result<()> {
+        let known: Vec<_> = self.addresses.keys().collect::<Result<_, _>>().map_err(os_error)?;
+        for gone in known.iter().filter(|gid| !gids.contains(gid)) {
+            self.addresses.remove(gone).map_err(os_error)?;
+        }
+        gids.iter().try_for_each(|gid| self.addresses.insert(gid, 1, 0).map_err(os_error))
+    }
+
+    /// Sends the packets of receive queue `queue` to an AF_XDP socket.
+    pub fn set_socket(&mut self, queue: u32, socket: RawFd) -> io::Result<()> {
+        self.sockets.set(queue, socket, 0).map_err(os_error)
+    }
+
+    /// Attaches the filter to the interface with this index.
+    ///
+    /// It makes the `bpf_link` itself: aya falls back to netlink when a driver refuses, and an
+    /// attachment by netlink would outlive `kill -9`.
+    pub fn attach(&mut self, interface: u32, mode: Mode) -> io::Result<()> {
+        const BPF_LINK_CREATE: libc::c_int = 28;
+        const BPF_XDP: u32 = 37;
+        let flags = match mode {
+            Mode::Generic => 1 << 1,
+            Mode::Native => 1 << 2,
+        };
+        let program = self.program()?.fd().map_err(os_error)?.as_fd().as_raw_fd();
+        let attr: [u32; 4] = [program as u32, interface, BPF_XDP, flags];
+        // SAFETY: `attr` is the start of the kernel's `link_create` arguments, and the kernel reads
+        // only the length that it is given.
+        let link =
+            unsafe { libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, &attr, size_of_val(&attr)) };
+        if link < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // SAFETY: the call returned a new descriptor, which nothing else owns.
+        self.link = Some(unsafe { OwnedFd::from_raw_fd(link as RawFd) });
+        Ok(())
+    }
+
+    /// Has the kernel run the filter on `frame`, as if from queue 0, and says whether it took it.
+    pub fn takes(&self, frame: &[u8]) -> io::Result<bool> {
+        const XDP_REDIRECT: u32 = 4;
+        let options = TestRunOptions { data_in: Some(frame), ..TestRunOptions::default() };
+        Ok(self.program()?.test_run(options).map_err(os_error)?.return_value == XDP_REDIRECT)
+    }
+}
