@@ -1,0 +1,291 @@
+//! Opens the best link that an interface allows, and says why it is not a better one.
+
+use std::time::{Duration, Instant};
+use std::{fmt, io, thread};
+
+use xroce_ebpf::{Filter, Mode, Selector};
+use xroce_transport::wire::MAX_FRAME;
+use xroce_transport::{Gid, Mtu};
+
+use crate::Error;
+use crate::host::claims::{self, Claim};
+use crate::host::privileges::{self, BPF, NET_ADMIN, NET_RAW, PERFMON};
+use crate::host::{Driver, Interface};
+use crate::link::Link;
+use crate::link::packet::PacketLink;
+use crate::link::xsk::{self, XskLink};
+
+/// The kernel frees a closed socket's queue and locked memory a little later.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(3);
+/// The receive ring of a packet socket on an interface, in frames.
+const PACKET_RING: usize = 1024;
+
+/// A way to move frames through an interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Datapath {
+    /// AF_XDP, with the NIC reading and writing our buffers.
+    ZeroCopy,
+    /// AF_XDP, with XDP in the driver and a copy.
+    Native,
+    /// AF_XDP, with XDP behind the driver.
+    Generic,
+    /// A packet socket.
+    Packet,
+}
+
+impl Datapath {
+    /// All of them, best first.
+    pub const ALL: [Self; 4] = [Self::ZeroCopy, Self::Native, Self::Generic, Self::Packet];
+
+    /// Its name on the command line and in reports.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ZeroCopy => "zerocopy",
+            Self::Native => "native",
+            Self::Generic => "generic",
+            Self::Packet => "packet",
+        }
+    }
+}
+
+impl fmt::Display for Datapath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::ZeroCopy => "AF_XDP zero-copy",
+            Self::Native => "AF_XDP native",
+            Self::Generic => "AF_XDP generic",
+            Self::Packet => "a packet socket",
+        })
+    }
+}
+
+/// The datapath that a device got.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DatapathInfo {
+    /// Which it is.
+    pub datapath: Datapath,
+    /// The better ones that were tried, each with the reason that it failed.
+    pub rejected: Vec<(Datapath, String)>,
+    /// The largest RoCE MTU that the interface and the datapath carry.
+    pub mtu: Mtu,
+    /// Why that is less than the interface alone would allow, if it is.
+    pub mtu_lowered: Option<String>,
+}
+
+/// The XDP filter on an interface, and the right to have it there.
+pub(crate) struct Steering {
+    pub filter: Filter,
+    _claim: Claim,
+}
+
+pub(crate) struct Opened {
+    pub link: Box<dyn Link + Send>,
+    pub steering: Option<Steering>,
+    pub info: DatapathInfo,
+}
+
+/// What to open a link on.
+pub(crate) struct Target<'a> {
+    /// The interface that carries the frames: for a VLAN device, its parent.
+    pub port: &'a Interface,
+    pub driver: &'a Driver,
+    pub selector: Selector,
+    pub gids: &'a [Gid],
+    pub mtu: Mtu,
+}
+
+/// The receive chunks for each queue: enough to fill the hardware's ring, and to ride out a pause
+/// of 150 µs at line rate. A virtual link has no rate, and is fastest with few.
+fn rx_chunks(driver: &Driver) -> u32 {
+    let Some(ring) = driver.ring else { return 512 };
+    let bytes = u64::from(driver.speed.unwrap_or(25_000)) * 150 / 8;
+    let chunks = u64::from(ring) + bytes / 2048;
+    (chunks.clamp(1024, 8192) as u32).next_power_of_two()
+}
+
+/// Opens a packet socket, or says why not.
+pub(crate) fn open_packet(
+    interface: &Interface,
+    selector: Selector,
+    frames: usize,
+) -> Result<PacketLink, Error> {
+    PacketLink::open(interface.index, selector, frames).map_err(|error| Error::Datapath {
+        interface: interface.name.clone(),
+        datapath: Datapath::Packet,
+        reason: explain(&error, &[NET_RAW]),
+    })
+}
+
+fn explain(error: &io::Error, needed: &[privileges::Capability]) -> String {
+    let denied = error.kind() == io::ErrorKind::PermissionDenied;
+    denied.then(|| privileges::missing(needed)).flatten().unwrap_or_else(|| error.to_string())
+}
+
+impl Target<'_> {
+    /// Opens `wanted`, or else the first that works.
+    pub fn open(&self, wanted: Option<Datapath>) -> Result<Opened, Error> {
+        let mut rejected = Vec::new();
+        let mut steering = None;
+        let xdp = [Datapath::ZeroCopy, Datapath::Native, Datapath::Generic].into_iter();
+        for datapath in xdp.filter(|datapath| wanted.is_none_or(|wanted| wanted == *datapath)) {
+            let attempt = match steering.get_or_insert_with(|| self.prepare()) {
+                Ok(steering) => self.open_xdp(datapath, &mut steering.filter),
+                Err(reason) => Err(reason.clone()),
+            };
+            match attempt {
+                Ok(link) => {
+                    let info = self.describe(datapath, rejected, link.max_frame());
+                    let steering = steering.and_then(Result::ok);
+                    return Ok(Opened { link: Box::new(link), steering, info });
+                }
+                Err(reason) if wanted.is_none() => rejected.push((datapath, reason)),
+                Err(reason) => {
+                    return Err(Error::Datapath {
+                        interface: self.port.name.clone(),
+                        datapath,
+                        reason,
+                    });
+                }
+            }
+        }
+        let link = Box::new(open_packet(self.port, self.selector, PACKET_RING)?);
+        Ok(Opened {
+            link,
+            steering: None,
+            info: self.describe(Datapath::Packet, rejected, MAX_FRAME),
+        })
+    }
+
+    fn describe(
+        &self,
+        datapath: Datapath,
+        rejected: Vec<(Datapath, String)>,
+        max_frame: usize,
+    ) -> DatapathInfo {
+        let fits = |mtu: &Mtu| mtu.bytes() + MAX_FRAME - Mtu::MAX.bytes() <= max_frame;
+        let mtu = Mtu::all().filter(fits).last().unwrap_or(Mtu::MIN).min(self.mtu);
+        let mtu_lowered = (mtu < self.mtu).then(|| {
+            let lacks = match datapath {
+                Datapath::ZeroCopy => "this driver's zero-copy mode lacks",
+                _ => "needs Linux 6.6",
+            };
+            format!("a packet of MTU {} takes multi-buffer AF_XDP, which {lacks}", self.mtu)
+        });
+        DatapathInfo { datapath, rejected, mtu, mtu_lowered }
+    }
+
+    /// What every AF_XDP datapath needs first.
+    fn prepare(&self) -> Result<Steering, String> {
+        let name = &self.port.name;
+        let claim = claims::xdp(self.port.index).map_err(|error| error.to_string())?;
+        let claim = claim.ok_or_else(|| format!("another xroce process holds AF_XDP on {name}"))?;
+        let mut filter = Filter::load(self.selector, self.driver.queues)
+            .map_err(|error| explain(&error, &[BPF, NET_ADMIN, PERFMON]))?;
+        let gids: Vec<_> = self.gids.iter().map(|gid| gid.0).collect();
+        filter.set_addresses(&gids).map_err(|error| error.to_string())?;
+        // A process that has just been killed may lose its claim before its filter.
+        let attached = || Interface::with_index(self.port.index).ok()?.xdp_program;
+        if let Some(id) =
+            attached().and_then(|_| (thread::sleep(RELEASE_TIMEOUT / 10), attached()).1)
+        {
+            return Err(format!(
+                "another XDP program (id {id}) is attached: stop its owner, or remove it with \
+                 `ip link set {name} xdp off`"
+            ));
+        }
+        Ok(Steering { filter, _claim: claim })
+    }
+
+    fn open_xdp(&self, datapath: Datapath, filter: &mut Filter) -> Result<XskLink, String> {
+        let link = self.bind(datapath)?;
+        for (queue, socket) in (0..).zip(link.sockets()) {
+            filter.set_socket(queue, socket).map_err(|error| error.to_string())?;
+        }
+        let mode = if datapath == Datapath::Generic { Mode::Generic } else { Mode::Native };
+        filter.attach(self.port.index, mode).map_err(|error| {
+            let limit = self.driver.single_buffer_mtu().filter(|_| mode == Mode::Native);
+            match (error.raw_os_error(), limit) {
+                (Some(libc::EINVAL | libc::ERANGE | libc::EOPNOTSUPP), Some(limit))
+                    if self.port.mtu > limit =>
+                {
+                    self.mtu_too_large(limit)
+                }
+                (Some(libc::EOPNOTSUPP), _) => {
+                    format!("the {} driver has no XDP", self.driver.name)
+                }
+                _ => format!(
+                    "the {} driver refuses XDP: {}",
+                    self.driver.name,
+                    explain(&error, &[NET_ADMIN])
+                ),
+            }
+        })?;
+        Ok(link)
+    }
+
+    fn mtu_too_large(&self, limit: usize) -> String {
+        let Interface { name, mtu, .. } = self.port;
+        format!(
+            "the {} driver allows it up to MTU {limit}, and {name} has {mtu}. Lower that with \
+             `ip link set {name} mtu {limit}`",
+            self.driver.name
+        )
+    }
+
+    /// Binds the sockets, with multi-buffer if the MTU needs it and the kernel has it.
+    fn bind(&self, datapath: Datapath) -> Result<XskLink, String> {
+        let zero_copy = datapath == Datapath::ZeroCopy;
+        let limit = self.driver.single_buffer_mtu().unwrap_or(3046);
+        let oversize = self.port.mtu > limit;
+        let (queues, rx_chunks) = (self.driver.queues, rx_chunks(self.driver));
+        let mut options = xsk::Options { queues, rx_chunks, zero_copy, multi_buffer: oversize };
+        if let Some(reason) = privileges::locked_memory_short_of(options.memory()) {
+            return Err(reason);
+        }
+        let start = Instant::now();
+        loop {
+            let error = match XskLink::open(&self.port.name, options) {
+                // A zero-copy NIC puts every frame in our buffers, the kernel's too.
+                Ok(_) if zero_copy && oversize && !options.multi_buffer => {
+                    return Err(self.mtu_too_large(limit));
+                }
+                Ok(link) => return Ok(link),
+                Err(error) => error,
+            };
+            match error.raw_os_error().unwrap_or(0) {
+                libc::EBUSY | libc::ENOBUFS if start.elapsed() < RELEASE_TIMEOUT => {
+                    thread::sleep(Duration::from_millis(10));
+                }
+                libc::EINVAL | libc::EOPNOTSUPP if options.multi_buffer => {
+                    options.multi_buffer = false
+                }
+                libc::EINVAL if zero_copy && oversize => return Err(self.mtu_too_large(limit)),
+                libc::EOPNOTSUPP if zero_copy => {
+                    return Err(format!("the {} driver has no zero-copy mode", self.driver.name));
+                }
+                libc::EBUSY => return Err("another program has an AF_XDP socket on it".into()),
+                libc::ENOBUFS => {
+                    return Err("too little locked memory is left to this user: raise `ulimit -l`, or grant CAP_IPC_LOCK".into());
+                }
+                libc::EAFNOSUPPORT => return Err("this kernel was built without AF_XDP".into()),
+                _ => return Err(explain(&error, &[NET_RAW])),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn receive_rings_grow_with_the_hardware_ring_and_the_rate() {
+        let chunks = |ring, speed| rx_chunks(&Driver { ring, speed, ..Driver::default() });
+        assert_eq!(chunks(None, Some(10_000)), 512);
+        assert_eq!(chunks(Some(512), Some(10_000)), 1024);
+        assert_eq!(chunks(Some(1024), Some(100_000)), 2048);
+        assert_eq!(chunks(Some(2048), Some(400_000)), 8192);
+    }
+}

@@ -1,0 +1,241 @@
+//! The engine: it hands frames to QPs, fires their timers and lets them fill the links.
+
+mod regions;
+mod resources;
+mod scheduler;
+mod timers;
+mod verbs;
+
+use std::collections::HashMap;
+
+use rand::SeedableRng;
+use rand::rngs::ChaCha8Rng;
+use xroce_transport::wire::{Datagram, Frame, FrameMut};
+use xroce_transport::{Counter, Counters, Gid, Mac, NEVER, Nanos, PortId, Qp, Qpn, Transition};
+
+pub use regions::Region;
+pub use verbs::{MAX_CQ_DEPTH, MAX_QPS, VerbsError};
+
+use crate::Capture;
+use crate::link::{BATCH, Link};
+use resources::Resources;
+use scheduler::{Scheduler, Ticket};
+use timers::Timers;
+
+#[derive(Debug)]
+struct Slot {
+    qp: Qp,
+    ticket: Ticket,
+}
+
+/// The addresses that a port answers to.
+#[derive(Debug)]
+struct Port {
+    mac: Mac,
+    gids: Vec<Gid>,
+}
+
+/// An RDMA NIC without a clock or a socket.
+///
+/// Whoever drives it calls [`poll`](Self::poll) with the time and one link for each port, and
+/// again by the deadline that this returns, or when a frame arrives, or after posting work.
+#[derive(Debug)]
+pub struct Engine {
+    qpn_block: u8,
+    /// The QPs, by the low 16 bits of their numbers.
+    slots: Vec<Option<Box<Slot>>>,
+    next_index: u16,
+    ports: Vec<Port>,
+    resources: Resources,
+    scheduler: Scheduler,
+    timers: Timers,
+    /// The Ethernet addresses of paths that have changed, by their IP addresses.
+    moved: HashMap<(Gid, Gid), (Mac, Mac)>,
+    /// What no living QP counted.
+    counters: Counters,
+    capture: Option<Capture>,
+    rng: ChaCha8Rng,
+}
+
+impl Engine {
+    /// An engine without ports, whose QP numbers have `qpn_block` as their top byte.
+    ///
+    /// Keys and addresses of regions come from `seed`: keep it secret, except in a simulation.
+    pub fn new(qpn_block: u8, seed: [u8; 32]) -> Self {
+        Self {
+            qpn_block,
+            slots: Vec::new(),
+            next_index: 0,
+            ports: Vec::new(),
+            resources: Resources::default(),
+            scheduler: Scheduler::default(),
+            timers: Timers::default(),
+            moved: HashMap::new(),
+            counters: Counters::default(),
+            capture: None,
+            rng: ChaCha8Rng::from_seed(seed),
+        }
+    }
+
+    /// Adds a port that accepts frames for these addresses.
+    ///
+    /// # Panics
+    /// If there are 256 ports already.
+    pub fn add_port(&mut self, mac: Mac, gids: &[Gid]) -> PortId {
+        let id = PortId(self.ports.len().try_into().expect("an engine has at most 256 ports"));
+        self.ports.push(Port { mac, gids: gids.to_vec() });
+        self.scheduler.add_port(id);
+        id
+    }
+
+    /// Changes the addresses that a port accepts.
+    ///
+    /// # Panics
+    /// If there is no such port.
+    pub fn set_addresses(&mut self, port: PortId, mac: Mac, gids: &[Gid]) {
+        self.ports[usize::from(port.0)] = Port { mac, gids: gids.to_vec() };
+    }
+
+    /// Gives new Ethernet addresses to all traffic between two IP addresses, both source first.
+    pub fn set_next_hop(&mut self, gids: (Gid, Gid), macs: (Mac, Mac)) {
+        self.moved.insert(gids, macs);
+        for path in self.slots.iter_mut().flatten().filter_map(|slot| slot.qp.path_mut()) {
+            if (path.network().source, path.network().destination) == gids {
+                path.set_macs(macs.0, macs.1);
+            }
+        }
+    }
+
+    /// Records every frame from now on, or stops. Returns the capture that was running.
+    pub fn set_capture(&mut self, capture: Option<Capture>) -> Option<Capture> {
+        std::mem::replace(&mut self.capture, capture)
+    }
+
+    /// What the engine and all its QPs have counted. This visits every QP.
+    pub fn counters(&self) -> Counters {
+        let mut total = self.counters.clone();
+        self.slots.iter().flatten().for_each(|slot| total += slot.qp.counters());
+        total
+    }
+
+    /// Receives a batch, fires timers and transmits a batch. Returns when it is next due: `now`
+    /// if it has more to do.
+    pub fn poll(&mut self, now: Nanos, links: &mut [impl Link]) -> Nanos {
+        let received = self.receive(now, links, BATCH);
+        self.transmit(now, links);
+        if received > 0 { now } else { self.deadline(now, links) }
+    }
+
+    /// The first half of [`poll`](Self::poll): takes up to `max` frames, and says how many.
+    ///
+    /// Work that is posted between the halves leaves in one batch with the ACKs for these frames.
+    #[inline]
+    pub fn receive(&mut self, now: Nanos, links: &mut [impl Link], max: usize) -> usize {
+        let mut received = 0;
+        for (port, link) in links.iter_mut().enumerate().take(self.ports.len()) {
+            // A flood on one port must not shut out the next, unless frames are taken one by one.
+            let share = if max > 1 { max } else { max - received };
+            received += link.receive(share, &mut |frame| self.handle_frame(now, port, frame));
+        }
+        received
+    }
+
+    /// The second half of [`poll`](Self::poll). Says how many frames it sent.
+    #[inline]
+    pub fn transmit(&mut self, now: Nanos, links: &mut [impl Link]) -> usize {
+        while let Some(index) = self.timers.pop_due(now) {
+            if let Some(slot) = &mut self.slots[usize::from(index)] {
+                slot.qp.handle_timeout(now, &mut self.resources);
+                self.settle(index);
+            }
+        }
+        let mut sent = 0;
+        for (port, link) in links.iter_mut().enumerate().take(self.ports.len()) {
+            if self.scheduler.next(PortId(port as u8)).is_some() || link.has_backlog() {
+                sent += link.transmit(&mut |frame| self.fill_frame(now, PortId(port as u8), frame));
+            }
+        }
+        sent
+    }
+
+    /// When [`transmit`](Self::transmit) next has something to do, unless a frame comes first.
+    pub fn deadline(&self, now: Nanos, links: &[impl Link]) -> Nanos {
+        let busy = self.scheduler.has_work() || links.iter().any(Link::has_backlog);
+        if busy { now } else { self.timers.next().max(now) }
+    }
+
+    #[inline]
+    fn handle_frame(&mut self, now: Nanos, port: usize, frame: Frame<'_>) {
+        if let Some(capture) = &mut self.capture {
+            capture.record(now, frame);
+        }
+        if let Err(reason) = self.deliver(now, port, frame) {
+            self.counters.bump(reason);
+            self.counters.bump(Counter::RxPackets);
+            self.counters.add(Counter::RxBytes, frame.len() as u64);
+        }
+    }
+
+    /// Hands a frame to its QP, or says why not.
+    #[inline]
+    fn deliver(&mut self, now: Nanos, port: usize, frame: Frame<'_>) -> Result<(), Counter> {
+        let check = |ok: bool, reason| if ok { Ok(()) } else { Err(reason) };
+        let (datagram, port) = (Datagram::parse(frame)?, &self.ports[port]);
+        let network = &datagram.network;
+        check(network.destination_mac == port.mac, Counter::DropWrongMac)?;
+        check(datagram.is_whole(), Counter::DropTruncated)?;
+        check(datagram.ip_checksum_ok(), Counter::DropIpChecksum)?;
+        check(datagram.icrc_ok(), Counter::RxIcrcEncapsulated)?;
+        check(port.gids.contains(&network.destination), Counter::DropWrongDestination)?;
+        let packet = datagram.packet()?;
+        let index = self.index(datagram.bth.dest_qp()).ok_or(Counter::DropUnknownQp)?;
+        let slot = self.slots[usize::from(index)].as_mut().ok_or(Counter::DropUnknownQp)?;
+        slot.qp.handle_packet(now, (network, &packet, frame.len()), &mut self.resources);
+        self.settle(index);
+        Ok(())
+    }
+
+    /// Has the next QP in line build a frame, and returns its length.
+    #[inline]
+    fn fill_frame(&mut self, now: Nanos, port: PortId, frame: &mut FrameMut<'_>) -> Option<usize> {
+        loop {
+            let grant = self.scheduler.next(port)?;
+            let slot = self.slots[usize::from(grant.index)].as_mut()?;
+            let len =
+                slot.qp.poll_transmit(now, (grant.lane, grant.last), frame, &mut self.resources);
+            let more = slot.qp.wants(grant.lane) == Some(port);
+            self.scheduler.served(port, grant, &mut slot.ticket, more);
+            self.settle(grant.index);
+            if let Some(len) = len {
+                if let Some(capture) = &mut self.capture {
+                    capture.record(now, frame.filled(len));
+                }
+                return Some(len);
+            }
+        }
+    }
+
+    /// The slot that a QP number of this engine would have.
+    #[inline]
+    fn index(&self, qpn: Qpn) -> Option<u16> {
+        let index = qpn.get() as u16;
+        let ours = qpn.get() >> 16 == u32::from(self.qpn_block);
+        (ours && usize::from(index) < self.slots.len()).then_some(index)
+    }
+
+    /// Brings the scheduler and the timers up to date with a QP that was just served.
+    #[inline]
+    fn settle(&mut self, index: u16) {
+        let Some(slot) = &mut self.slots[usize::from(index)] else { return };
+        if self.resources.lost_completion {
+            // Any state may go to the error state.
+            let _ = slot.qp.modify(Transition::Error, &mut self.resources);
+            self.resources.lost_completion = false;
+        }
+        self.scheduler.update(index, &mut slot.ticket, &slot.qp);
+        let deadline = slot.qp.deadline();
+        if deadline != NEVER {
+            self.timers.fire_by(index, deadline);
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! What QPs share: domains, regions, completion queues, shared receive queues and events.
+
+use std::collections::VecDeque;
+
+use slotmap::{DefaultKey, Key, KeyData, SlotMap};
+use xroce_transport::{Access, Completion, CqId, Event, Host, MemoryFault, PdId};
+use xroce_transport::{Receive, ReceiveQueue, SrqId};
+
+use super::VerbsError;
+use super::regions::Regions;
+
+/// Events past this many are dropped until the program takes some.
+const MAX_EVENTS: usize = 1024;
+
+/// Objects that others depend on. A destroyed object's id never names another.
+#[derive(Debug)]
+pub(super) struct Table<T> {
+    /// What the objects are called in errors.
+    name: &'static str,
+    /// Each object, and how many others use it.
+    entries: SlotMap<DefaultKey, (T, usize)>,
+}
+
+impl<T> Table<T> {
+    fn new(name: &'static str) -> Self {
+        Self { name, entries: SlotMap::new() }
+    }
+
+    pub fn insert(&mut self, object: T) -> u64 {
+        self.entries.insert((object, 0)).data().as_ffi()
+    }
+
+    #[inline]
+    fn entry(&mut self, id: u64) -> Result<&mut (T, usize), VerbsError> {
+        self.entries.get_mut(KeyData::from_ffi(id).into()).ok_or(VerbsError::Unknown(self.name))
+    }
+
+    #[inline]
+    pub fn get(&mut self, id: u64) -> Result<&mut T, VerbsError> {
+        self.entry(id).map(|(object, _)| object)
+    }
+
+    /// Counts one user more or less of an object that exists.
+    pub fn add_user(&mut self, id: u64, change: isize) {
+        if let Ok((_, users)) = self.entry(id) {
+            *users = users.saturating_add_signed(change);
+        }
+    }
+
+    pub fn remove(&mut self, id: u64) -> Result<T, VerbsError> {
+        if self.entry(id)?.1 > 0 {
+            return Err(VerbsError::InUse(self.name));
+        }
+        let removed = self.entries.remove(KeyData::from_ffi(id).into());
+        removed.map(|(object, _)| object).ok_or(VerbsError::Unknown(self.name))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Cq {
+    entries: VecDeque<Completion>,
+    depth: usize,
+    overrun: bool,
+}
+
+impl Cq {
+    pub fn new(depth: usize) -> Self {
+        Self { entries: VecDeque::with_capacity(depth), depth, overrun: false }
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Result<Option<Completion>, VerbsError> {
+        match self.entries.pop_front() {
+            None if self.overrun => Err(VerbsError::CqOverrun(self.depth)),
+            None => {
+                // Starting over keeps the entries in use few, and in the cache.
+                self.entries.clear();
+                Ok(None)
+            }
+            completion => Ok(completion),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Resources {
+    pub pds: Table<()>,
+    pub cqs: Table<Cq>,
+    pub srqs: Table<ReceiveQueue>,
+    pub regions: Regions,
+    pub events: VecDeque<Event>,
+    /// The QP being served lost a completion, and must fail.
+    pub lost_completion: bool,
+}
+
+impl Default for Resources {
+    fn default() -> Self {
+        Self {
+            pds: Table::new("protection domain"),
+            cqs: Table::new("completion queue"),
+            srqs: Table::new("shared receive queue"),
+            regions: Regions::default(),
+            events: VecDeque::new(),
+            lost_completion: false,
+        }
+    }
+}
+
+impl Host for Resources {
+    #[inline]
+    fn memory(
+        &mut self,
+        pd: PdId,
+        access: Access,
+        key: u32,
+        addr: u64,
+        len: usize,
+    ) -> Result<&mut [u8], MemoryFault> {
+        self.regions.access((pd, access), key, addr, len)
+    }
+
+    #[inline]
+    fn complete(&mut self, id: CqId, completion: Completion) {
+        let Ok(cq) = self.cqs.get(id.0) else { return };
+        if cq.entries.len() < cq.depth && !cq.overrun {
+            return cq.entries.push_back(completion);
+        }
+        self.lost_completion = true;
+        if !std::mem::replace(&mut cq.overrun, true) {
+            self.raise(Event::CqOverrun(id));
+        }
+    }
+
+    #[inline]
+    fn take_shared_receive(&mut self, srq: SrqId, into: &mut Receive) -> bool {
+        self.srqs.get(srq.0).is_ok_and(|queue| queue.take(into))
+    }
+
+    fn raise(&mut self, event: Event) {
+        if self.events.len() < MAX_EVENTS {
+            self.events.push_back(event);
+        }
+    }
+}

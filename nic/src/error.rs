@@ -1,0 +1,132 @@
+//! Why a device cannot be opened or used. Each message names the cause and the fix.
+
+use std::io;
+use std::net::IpAddr;
+
+use crate::{Datapath, VerbsError};
+
+/// A failure of the host, the interface or the network around a [`Device`](crate::Device).
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No interface has the name.
+    #[error(
+        "there is no interface {name}. xroce takes an Ethernet interface's name; {}",
+        choices(known)
+    )]
+    NoInterface {
+        /// The name asked for.
+        name: String,
+        /// The Ethernet interfaces that there are.
+        known: Vec<String>,
+    },
+    /// The interface was deleted while in use.
+    #[error("interface {0} has been removed")]
+    Removed(String),
+    /// The interface is of another kind.
+    #[error("{0} is not an Ethernet interface: name one that is, or try `xroce demo`")]
+    NotEthernet(String),
+    /// The interface is switched off.
+    #[error("interface {0} is down: bring it up with `ip link set {0} up`")]
+    Down(String),
+    /// The interface has no link.
+    #[error("interface {0} has no carrier: check its cable, and that the far end is up")]
+    NoCarrier(String),
+    /// The interface's MTU fits no RoCE MTU.
+    #[error("the MTU of {0} is too small for RoCE: raise it with `ip link set {0} mtu 1500`")]
+    MtuTooSmall(String),
+    /// The interface lacks an address.
+    #[error(
+        "{interface} has no {family} address: add one with `ip address add ADDRESS/PREFIX dev {interface}`"
+    )]
+    NoAddress {
+        /// The interface.
+        interface: String,
+        /// The IP version that is needed.
+        family: &'static str,
+    },
+    /// No address has the GID index.
+    #[error(
+        "{interface} has no RoCEv2 GID with index {index}{}. Choose from {}",
+        if index % 2 == 0 { " (even indexes are RoCEv1)" } else { "" },
+        known.iter().map(|(index, address)| format!("{index} ({address})")).collect::<Vec<_>>().join(", ")
+    )]
+    NoGid {
+        /// The interface.
+        interface: String,
+        /// The index asked for.
+        index: usize,
+        /// The indexes that there are.
+        known: Vec<(usize, IpAddr)>,
+    },
+    /// A path's source is not the interface's.
+    #[error("{address} is not an address of {interface}: use one that is, or let the route decide")]
+    ForeignSource {
+        /// The interface.
+        interface: String,
+        /// The source asked for.
+        address: IpAddr,
+    },
+    /// A path's ends differ in IP version.
+    #[error("this end uses {0} and the peer {1}: both need GIDs of the same IP version")]
+    MixedVersions(IpAddr, IpAddr),
+    /// The kernel has no route.
+    #[error(
+        "no route to {destination} through {interface}: add one with \
+         `ip route add {destination} via GATEWAY dev {interface}`, or use another interface"
+    )]
+    NoRoute {
+        /// The interface.
+        interface: String,
+        /// Where the route should lead.
+        destination: IpAddr,
+    },
+    /// The next hop does not answer.
+    #[error(
+        "{address} does not answer ARP or neighbour discovery on {interface}: check the cable, \
+         the VLAN and the address with `ping -I {interface} {address}`"
+    )]
+    NoNeighbour {
+        /// The interface.
+        interface: String,
+        /// The peer, or the gateway to it.
+        address: IpAddr,
+    },
+    /// A datapath that was asked for, or the last resort, does not work.
+    #[error("cannot use {datapath} on {interface}: {reason}")]
+    Datapath {
+        /// The interface.
+        interface: String,
+        /// The datapath.
+        datapath: Datapath,
+        /// The cause, and the fix if there is one.
+        reason: String,
+    },
+    /// All QP numbers are claimed.
+    #[error("254 xroce devices are open in this network namespace: close one")]
+    TooManyDevices,
+    /// A verb failed.
+    #[error(transparent)]
+    Verbs(#[from] VerbsError),
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    Os {
+        /// What was tried.
+        action: &'static str,
+        /// What the system said.
+        cause: io::Error,
+    },
+}
+
+fn choices(known: &[String]) -> String {
+    match known {
+        [] => "this host has none".into(),
+        _ => format!("this host has {}", known.join(", ")),
+    }
+}
+
+impl Error {
+    pub(crate) fn os(action: &'static str) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Os { action, cause }
+    }
+}

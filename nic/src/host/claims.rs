@@ -1,0 +1,68 @@
+//! What the xroce processes of one network namespace divide among themselves.
+//!
+//! A claim is an abstract Unix socket: binding one is atomic, its name belongs to the namespace,
+//! and it goes when its process does, however that ends.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixDatagram};
+
+use socket2::{Domain, SockFilter, Socket, Type};
+use xroce_transport::wire::ROCE_PORT;
+
+use crate::Error;
+use crate::link::set_option;
+
+/// Holds a name until it is dropped.
+#[derive(Debug)]
+pub struct Claim {
+    _socket: UnixDatagram,
+}
+
+/// Takes a name, or returns `None` if another process has it.
+fn claim(name: &str) -> Result<Option<Claim>, Error> {
+    let address = net::SocketAddr::from_abstract_name(format!("xroce/{name}"));
+    match address.and_then(|address| UnixDatagram::bind_addr(&address)) {
+        Ok(socket) => Ok(Some(Claim { _socket: socket })),
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
+        Err(error) => Err(Error::os("claim a name")(error)),
+    }
+}
+
+/// Takes a top byte for QP numbers, searching from `start`. Block 0 is left to RDMA NICs and
+/// Soft-RoCE, and 255 holds the multicast QP.
+pub fn qpn_block(start: u8) -> Result<(u8, Claim), Error> {
+    for block in (0..=255).map(|step| start.wrapping_add(step)).filter(|b| (1..255).contains(b)) {
+        if let Some(claim) = claim(&format!("qpn/{block}"))? {
+            return Ok((block, claim));
+        }
+    }
+    Err(Error::TooManyDevices)
+}
+
+/// Takes the right to use AF_XDP on the interface with this index.
+pub fn xdp(interface: u32) -> Result<Option<Claim>, Error> {
+    claim(&format!("xdp/{interface}"))
+}
+
+/// Holds UDP port 4791, so that the kernel answers the RoCE that it sees with no ICMP error.
+/// If the port is taken, its holder does the same.
+pub fn hold_roce_port() -> Vec<Socket> {
+    let hold = |address: SocketAddr| -> io::Result<Socket> {
+        const UDP_NO_CHECK6_RX: libc::c_int = 102;
+        let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
+        socket.set_reuse_address(true)?;
+        socket.attach_filter(&[SockFilter::new(libc::BPF_RET as u16, 0, 0, 0)])?;
+        if address.is_ipv6() {
+            socket.set_only_v6(true)?;
+            // RoCE has no UDP checksum, and on IPv6 the kernel would log each such packet.
+            set_option(&socket, (libc::IPPROTO_UDP, UDP_NO_CHECK6_RX), 1)?;
+        }
+        socket.bind(&address.into())?;
+        Ok(socket)
+    };
+    let addresses =
+        [(Ipv4Addr::UNSPECIFIED, ROCE_PORT).into(), (Ipv6Addr::UNSPECIFIED, ROCE_PORT).into()];
+    addresses.into_iter().filter_map(|address| hold(address).ok()).collect()
+}

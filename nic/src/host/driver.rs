@@ -1,0 +1,133 @@
+//! An interface's driver, through ethtool's ioctl, which unlike sysfs follows the network
+//! namespace.
+
+use std::fs;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use socket2::{Domain, Socket, Type};
+
+/// What an interface's driver says of itself.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Driver {
+    /// Its name, such as `mlx5_core` or `veth`.
+    pub name: String,
+    /// The device's address on its bus; empty for a virtual interface.
+    pub bus: String,
+    /// The receive queues in use.
+    pub queues: u32,
+    /// The descriptors in each hardware receive ring, if it has such rings.
+    pub ring: Option<u32>,
+    /// The link's speed in Mb/s, if it is known.
+    pub speed: Option<u32>,
+}
+
+/// The answer to an ethtool command, as words. No answer used here is longer.
+fn ethtool(interface: &str, command: u32) -> Option<[u32; 64]> {
+    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None).ok()?;
+    let mut answer = [0; 64];
+    answer[0] = command;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: answer.as_mut_ptr().cast() },
+    };
+    let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
+    name.zip(interface.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    // SAFETY: `request` holds a terminated name and points to `answer`, which outlives the call
+    // and is longer than what any of the commands below writes.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
+    (result >= 0).then_some(answer)
+}
+
+fn text(words: &[u32]) -> String {
+    let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
+    bytes.take_while(|byte| *byte != 0).map(char::from).collect()
+}
+
+impl Driver {
+    /// Asks the driver of an interface. What it does not say has a default.
+    pub fn of(interface: &str) -> Self {
+        const GET_SETTINGS: u32 = 0x01;
+        const GET_DRIVER: u32 = 0x03;
+        const GET_RINGS: u32 = 0x10;
+        const GET_CHANNELS: u32 = 0x3c;
+        let info = ethtool(interface, GET_DRIVER).unwrap_or([0; _]);
+        // The speed's two halves are the first 16-bit fields of words 3 and 7.
+        let half = |word: u32| {
+            u32::from(u16::from_ne_bytes([word.to_ne_bytes()[0], word.to_ne_bytes()[1]]))
+        };
+        let speed =
+            ethtool(interface, GET_SETTINGS).map(|words| half(words[7]) << 16 | half(words[3]));
+        Self {
+            name: text(&info[1..9]),
+            bus: text(&info[25..33]),
+            // Receive-only channels, plus combined ones.
+            queues: ethtool(interface, GET_CHANNELS)
+                .map_or(1, |words| (words[5] + words[8]).max(1)),
+            ring: ethtool(interface, GET_RINGS).map(|words| words[5]).filter(|ring| *ring > 0),
+            speed: speed.filter(|speed| (1..u32::MAX).contains(speed)),
+        }
+    }
+
+    /// The largest MTU at which it runs XDP with one buffer for each frame, if the driver is one
+    /// that is known to have XDP.
+    pub(crate) fn single_buffer_mtu(&self) -> Option<usize> {
+        match &*self.name {
+            // A page, less XDP's headroom, the kernel's tailroom and the Ethernet header.
+            "veth" | "virtio_net" => Some(3506),
+            "mlx5_core" | "ena" | "bnxt_en" => Some(3498),
+            // A 3 KiB buffer, less the Ethernet header, two tags and the FCS.
+            "ice" | "i40e" | "ixgbe" | "igb" => Some(3046),
+            _ => None,
+        }
+    }
+
+    /// Says how to free UDP port 4791 if the NIC's own RoCE engine keeps it from the kernel.
+    pub(crate) fn roce_conflict(&self, interface: &str) -> Option<String> {
+        self.roce_conflict_in(&Path::new("/sys/class/net").join(interface), interface)
+    }
+
+    fn roce_conflict_in(&self, sysfs: &Path, interface: &str) -> Option<String> {
+        let children =
+            |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten().map(|e| e.path());
+        // With RoCE off, a ConnectX still has an RDMA device, but no GIDs.
+        let has_gids = children(sysfs.join("device/infiniband"))
+            .flat_map(|device| children(device.join("ports")))
+            .flat_map(|port| children(port.join("gid_attrs/types")))
+            .any(|gid| fs::read_to_string(gid).is_ok_and(|kind| kind.contains("v2")));
+        let device = format!("pci/{}", self.bus);
+        has_gids.then(|| match &*self.name {
+            "mlx5_core" => format!(
+                "{interface} is a ConnectX with RoCE on, which keeps UDP 4791 for itself. Free it \
+                 with `devlink dev param set {device} name enable_roce value false cmode \
+                 driverinit && devlink dev reload {device}`"
+            ),
+            _ => format!(
+                "{interface} has a RoCE engine of its own, which may keep UDP 4791 for itself. If \
+                 nothing arrives, unload its RDMA driver or see `devlink dev param show {device}`"
+            ),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connectx_with_roce_gids_gets_the_devlink_command() {
+        let sysfs = tempfile::tempdir().unwrap();
+        let types = sysfs.path().join("device/infiniband/mlx5_0/ports/1/gid_attrs/types");
+        fs::create_dir_all(&types).unwrap();
+        let driver =
+            Driver { name: "mlx5_core".into(), bus: "0000:3b:00.0".into(), ..Driver::default() };
+        assert_eq!(driver.roce_conflict_in(sysfs.path(), "eth1"), None);
+
+        fs::write(types.join("1"), "RoCE v2\n").unwrap();
+        let advice = driver.roce_conflict_in(sysfs.path(), "eth1").unwrap();
+        let command = "devlink dev param set pci/0000:3b:00.0 name enable_roce value false cmode \
+                       driverinit && devlink dev reload pci/0000:3b:00.0";
+        assert!(advice.contains(command), "{advice}");
+    }
+}

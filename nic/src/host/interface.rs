@@ -1,0 +1,236 @@
+//! Network interfaces and their addresses.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
+use netlink_packet_route::link::{InfoData, InfoVlan, LinkAttribute, LinkFlags, LinkInfo};
+use netlink_packet_route::link::{LinkLayerType, LinkMessage, LinkXdp};
+use xroce_transport::{Gid, Mac};
+
+use super::netlink;
+use crate::Error;
+
+/// A network interface, as it was when it was read.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Interface {
+    /// Its name.
+    pub name: String,
+    /// The kernel's number for it.
+    pub index: u32,
+    /// Its Ethernet address.
+    pub mac: Mac,
+    /// Its MTU: the longest IP packet.
+    pub mtu: usize,
+    /// Whether it is an Ethernet interface.
+    pub ethernet: bool,
+    /// Whether it is switched on.
+    pub up: bool,
+    /// Whether it has a link.
+    pub carrier: bool,
+    /// Its VLAN ID, if it is a VLAN device.
+    pub vlan: Option<u16>,
+    /// The interface that it sits on, if that is in this network namespace.
+    pub(crate) parent: Option<u32>,
+    /// The XDP program that is attached to it.
+    pub(crate) xdp_program: Option<u32>,
+    /// The frames that its hardware had no room for.
+    pub(crate) missed: u64,
+}
+
+impl Interface {
+    /// Finds an interface by its name.
+    pub fn named(name: &str) -> Result<Self, Error> {
+        let all = Self::all()?;
+        all.iter().find(|interface| interface.name == name).cloned().ok_or_else(|| {
+            let ethernet = all.iter().filter(|interface| interface.ethernet);
+            let known = ethernet.map(|interface| interface.name.clone()).collect();
+            Error::NoInterface { name: name.into(), known }
+        })
+    }
+
+    /// The interface that has this address, if any has.
+    pub fn with_address(address: IpAddr) -> Result<Option<Self>, Error> {
+        let owner = addresses()?.into_iter().find(|(_, other)| *other == address);
+        Ok(owner.and_then(|(index, _)| Self::with_index(index).ok()))
+    }
+
+    pub(crate) fn with_index(index: u32) -> io::Result<Self> {
+        let mut request = LinkMessage::default();
+        request.header.index = index;
+        Self::parse(netlink::get(Message::GetLink(request))?).ok_or(io::ErrorKind::NotFound.into())
+    }
+
+    fn all() -> Result<Vec<Self>, Error> {
+        let links = netlink::dump(Message::GetLink(LinkMessage::default()));
+        Ok(links
+            .map_err(Error::os("list the interfaces"))?
+            .into_iter()
+            .filter_map(Self::parse)
+            .collect())
+    }
+
+    fn parse(message: Message) -> Option<Self> {
+        let Message::NewLink(link) = message else { return None };
+        let mut this = Self {
+            index: link.header.index,
+            ethernet: link.header.link_layer_type == LinkLayerType::Ether,
+            up: link.header.flags.contains(LinkFlags::Up),
+            carrier: link.header.flags.contains(LinkFlags::LowerUp),
+            ..Self::default()
+        };
+        let mut parent_elsewhere = false;
+        for attribute in link.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => this.name = name,
+                LinkAttribute::Address(mac) => this.mac = Mac(mac.try_into().unwrap_or_default()),
+                LinkAttribute::Mtu(mtu) => this.mtu = mtu as usize,
+                LinkAttribute::Link(parent) => this.parent = Some(parent),
+                LinkAttribute::LinkNetNsId(_) => parent_elsewhere = true,
+                LinkAttribute::LinkInfo(infos) => this.vlan = infos.iter().find_map(vlan_id),
+                LinkAttribute::Stats64(stats) => this.missed = stats.rx_missed_errors,
+                LinkAttribute::Xdp(parts) => {
+                    this.xdp_program = parts.iter().find_map(|part| match part {
+                        LinkXdp::ProgId(id) => Some(*id),
+                        _ => None,
+                    });
+                }
+                _ => {}
+            }
+        }
+        this.parent.take_if(|_| parent_elsewhere);
+        Some(this)
+    }
+
+    /// Fails, with the fix, unless it can carry traffic.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        match self {
+            Self { ethernet: false, .. } => Err(Error::NotEthernet(self.name.clone())),
+            Self { up: false, .. } => Err(Error::Down(self.name.clone())),
+            Self { carrier: false, .. } => Err(Error::NoCarrier(self.name.clone())),
+            _ => Ok(()),
+        }
+    }
+
+    /// Its addresses, numbered as GIDs.
+    pub fn gids(&self) -> Result<GidTable, Error> {
+        let own = addresses()?.into_iter().filter(|(index, _)| *index == self.index);
+        Ok(GidTable::new(&self.name, own.map(|(_, address)| address).collect()))
+    }
+}
+
+fn vlan_id(info: &LinkInfo) -> Option<u16> {
+    let LinkInfo::Data(InfoData::Vlan(settings)) = info else { return None };
+    settings.iter().find_map(|setting| match setting {
+        InfoVlan::Id(id) => Some(*id),
+        _ => None,
+    })
+}
+
+/// Every address of this host, with the index of its interface.
+fn addresses() -> Result<Vec<(u32, IpAddr)>, Error> {
+    let parse = |message| {
+        let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else {
+            return None;
+        };
+        // Where there is a `Local`, `Address` may be the far end of a point-to-point link.
+        let address = attributes.iter().fold(None, |found, attribute| match attribute {
+            AddressAttribute::Local(address) => Some(*address),
+            AddressAttribute::Address(address) => found.or(Some(*address)),
+            _ => found,
+        });
+        let usable = !header.flags.contains(AddressHeaderFlags::Dadfailed);
+        Some((header.index, address.filter(|_| usable)?))
+    };
+    let all = netlink::dump(Message::GetAddress(AddressMessage::default()));
+    Ok(all.map_err(Error::os("list the addresses"))?.into_iter().filter_map(parse).collect())
+}
+
+pub(super) fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+/// An interface's addresses, numbered as on mlx5. Each takes two indexes, the even one for RoCEv1
+/// and the odd one for RoCEv2: 1 is the link-local address, 3 the first IPv4 address, and the
+/// other IPv4 and IPv6 addresses follow.
+#[derive(Clone, Debug)]
+pub struct GidTable {
+    interface: String,
+    entries: Vec<(usize, IpAddr)>,
+}
+
+impl GidTable {
+    fn new(interface: &str, mut addresses: Vec<IpAddr>) -> Self {
+        let link_local = addresses.iter().position(|address| is_link_local(*address));
+        let link_local = link_local.map(|position| (1, addresses.remove(position)));
+        // The kernel lists the newest IPv6 address first, and mlx5 numbers them as they come.
+        let (ipv4, ipv6): (Vec<_>, Vec<_>) = addresses.into_iter().partition(IpAddr::is_ipv4);
+        let others = (3..).step_by(2).zip(ipv4.into_iter().chain(ipv6.into_iter().rev()));
+        Self {
+            interface: interface.into(),
+            entries: link_local.into_iter().chain(others).collect(),
+        }
+    }
+
+    /// Each RoCEv2 index with its address.
+    pub fn entries(&self) -> &[(usize, IpAddr)] {
+        &self.entries
+    }
+
+    pub(crate) fn gids(&self) -> Vec<Gid> {
+        self.entries.iter().map(|(_, address)| Gid::from(*address)).collect()
+    }
+
+    /// The address with this index.
+    pub fn get(&self, index: usize) -> Result<IpAddr, Error> {
+        let entry = self.entries.iter().find(|(other, _)| *other == index);
+        entry.map(|(_, address)| *address).ok_or_else(|| match self.entries[..] {
+            [] => Error::NoAddress { interface: self.interface.clone(), family: "IP" },
+            _ => Error::NoGid {
+                interface: self.interface.clone(),
+                index,
+                known: self.entries.clone(),
+            },
+        })
+    }
+
+    /// The index of an address.
+    pub fn index_of(&self, address: IpAddr) -> Option<usize> {
+        self.entries.iter().find(|(_, other)| *other == address).map(|(index, _)| *index)
+    }
+
+    /// The first address of an IP version. A link-local one is the last resort.
+    pub fn first(&self, ipv6: bool) -> Result<IpAddr, Error> {
+        let addresses = self.entries.iter().map(|(_, address)| *address);
+        let best = addresses.filter(|a| a.is_ipv6() == ipv6).min_by_key(|a| is_link_local(*a));
+        let family = if ipv6 { "IPv6" } else { "IPv4" };
+        best.ok_or_else(|| Error::NoAddress { interface: self.interface.clone(), family })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn table(addresses: &[&str]) -> GidTable {
+        GidTable::new("eth1", addresses.iter().map(|text| text.parse().unwrap()).collect())
+    }
+
+    #[test]
+    fn gids_are_numbered_as_on_mlx5() {
+        let table = table(&["10.0.0.1", "10.0.1.1", "fd01::1", "fd00::1", "fe80::1"]);
+        let addresses = [1, 3, 5, 7, 9].map(|index| table.get(index).unwrap().to_string());
+        assert_eq!(addresses, ["fe80::1", "10.0.0.1", "10.0.1.1", "fd00::1", "fd01::1"]);
+        assert_eq!(table.first(true).unwrap().to_string(), "fd00::1");
+    }
+
+    #[test]
+    fn the_first_ipv4_address_is_3_even_without_ipv6() {
+        let table = table(&["10.0.0.1"]);
+        assert_eq!(table.index_of("10.0.0.1".parse().unwrap()), Some(3));
+        let error = table.get(2).unwrap_err().to_string();
+        assert!(error.contains("RoCEv1") && error.contains("3 (10.0.0.1)"), "{error}");
+    }
+}

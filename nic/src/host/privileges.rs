@@ -1,0 +1,51 @@
+//! Explains a refusal by the kernel in terms of what the process lacks.
+
+use std::fs;
+
+use nix::sys::resource::{Resource, getrlimit};
+
+/// A capability's name and bit.
+pub type Capability = (&'static str, u32);
+
+pub const NET_ADMIN: Capability = ("CAP_NET_ADMIN", 12);
+pub const NET_RAW: Capability = ("CAP_NET_RAW", 13);
+const IPC_LOCK: Capability = ("CAP_IPC_LOCK", 14);
+pub const BPF: Capability = ("CAP_BPF", 39);
+/// Without it, the verifier refuses a program that compares pointers into a packet.
+pub const PERFMON: Capability = ("CAP_PERFMON", 38);
+
+const FIX: &str = "run as root, or `setcap cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon,\
+                   cap_ipc_lock+ep` on the program";
+
+fn has((_, bit): Capability) -> bool {
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
+    mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok())
+        .is_none_or(|mask| mask >> bit & 1 == 1)
+}
+
+fn in_user_namespace() -> bool {
+    let map = fs::read_to_string("/proc/self/uid_map");
+    map.is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
+}
+
+/// Names those of `needed` that the process lacks, with the fix. `None` if that is not the cause.
+pub fn missing(needed: &[Capability]) -> Option<String> {
+    let lacking: Vec<_> = needed.iter().filter(|cap| !has(**cap)).map(|(name, _)| *name).collect();
+    if !lacking.is_empty() {
+        return Some(format!("missing {}: {FIX}", lacking.join(", ")));
+    }
+    in_user_namespace().then(|| "not allowed inside a user namespace: run as root".into())
+}
+
+/// Says so, with the fix, if the limit on locked memory is below `bytes`.
+pub fn locked_memory_short_of(bytes: usize) -> Option<String> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
+    let (needed, limit) = (bytes as u64 >> 10, limit >> 10);
+    (limit < needed && !has(IPC_LOCK)).then(|| {
+        format!(
+            "too little locked memory: {needed} KiB needed, {limit} KiB allowed. Raise it with \
+             `ulimit -l {needed}`, or grant CAP_IPC_LOCK"
+        )
+    })
+}

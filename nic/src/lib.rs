@@ -1,0 +1,56 @@
+//! A software RDMA NIC that speaks RoCEv2 on any Linux Ethernet interface.
+//!
+//! - A [`Device`] is an [`Engine`] attached to an interface. Open one, then use the engine's verbs
+//!   through it.
+//! - The [`Engine`] owns domains, memory regions, CQs and QPs. It has no clock or socket, so it
+//!   also runs in virtual time on a [`link::MemoryLink`].
+//!
+//! Nothing happens in the background: packets move while the program calls
+//! [`Device::progress`], and a peer's WRITEs and READs wait until it does. That is also why a
+//! region's memory can be borrowed safely.
+//!
+//! ```no_run
+//! use xroce_nic::{Access, Data, Device, DeviceConfig, Operation, PathConfig, Psn, QpConfig};
+//! use xroce_nic::{QpType, Qpn, ReceiveParams, Remote, SendParams, SendRequest};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let mut device = Device::open(&DeviceConfig::new("eth1"))?;
+//! let pd = device.create_pd();
+//! let cq = device.create_cq(256)?;
+//! let qp = device.create_qp(QpConfig::new(QpType::Rc, pd, cq))?;
+//! let buffer = device.register(pd, 4096, Access::LOCAL_WRITE)?;
+//!
+//! // The two ends tell each other these, by any means.
+//! let (peer, peer_qp, peer_psn) = ("10.0.0.2".parse()?, Qpn::new(0x11), Psn::new(0));
+//! let path = device.path(&PathConfig::between(qp, peer_qp, peer))?;
+//! let remote = Remote { path, qpn: peer_qp, psn: peer_psn };
+//! let receive = ReceiveParams::new(device.mtu(), Some(remote));
+//! device.connect(qp, Access::empty(), receive, SendParams::new(Psn::new(0)))?;
+//!
+//! device.memory_mut(&buffer)[..5].copy_from_slice(b"hello");
+//! let list = [buffer.sge(0..5)];
+//! device.post_send(qp, &SendRequest::new(1, Operation::SEND, Data::List(&list)))?;
+//! println!("{}", device.wait_for_completion(cq)?.status);
+//! # Ok(())
+//! # }
+//! ```
+
+mod capture;
+mod datapath;
+mod device;
+mod engine;
+mod error;
+pub mod host;
+pub mod link;
+
+pub use capture::{Capture, CaptureReport};
+pub use datapath::{Datapath, DatapathInfo};
+pub use device::{Device, DeviceConfig, PathConfig};
+pub use engine::{Engine, MAX_CQ_DEPTH, MAX_QPS, Region, VerbsError};
+pub use error::Error;
+pub use xroce_transport::{
+    Access, Completion, CompletionKind, Counter, CounterKind, Counters, CqId, Data, Event, Flow,
+    Gid, Mac, Mtu, NEVER, Nanos, Operation, Path, PdId, PortId, PostError, Psn, QpConfig, QpError,
+    QpState, QpType, Qpn, ReceiveParams, Remote, RemoteAddress, SendParams, SendRequest, Sge,
+    SrqId, Status, Transition, UdDestination, limits, wire,
+};

@@ -1,0 +1,94 @@
+//! A wire in memory, for tests and benchmarks.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME};
+use xroce_transport::{Counter, Counters};
+
+use super::{BATCH, Fill, Link};
+
+#[derive(Debug)]
+#[repr(align(64))]
+struct Buffer {
+    bytes: [u8; MAX_FRAME],
+    len: usize,
+}
+
+/// One direction. It has a buffer more than its capacity, to build the frames that it drops.
+#[derive(Debug)]
+struct Ring {
+    buffers: Vec<Buffer>,
+    head: usize,
+    tail: usize,
+    dropped: u64,
+}
+
+impl Ring {
+    fn after(&self, index: usize) -> usize {
+        if index + 1 == self.buffers.len() { 0 } else { index + 1 }
+    }
+}
+
+/// One end of a wire without delay. As with a NIC, frames that find the far end's receive ring
+/// full are lost.
+#[derive(Debug)]
+pub struct MemoryLink {
+    rx: Arc<Mutex<Ring>>,
+    tx: Arc<Mutex<Ring>>,
+}
+
+impl MemoryLink {
+    /// Both ends of a wire, each with a receive ring of `capacity` frames.
+    pub fn pair(capacity: usize) -> (Self, Self) {
+        let [there, back] = [(); 2].map(|()| {
+            let buffers =
+                (0..=capacity).map(|_| Buffer { bytes: [0; MAX_FRAME], len: 0 }).collect();
+            Arc::new(Mutex::new(Ring { buffers, head: 0, tail: 0, dropped: 0 }))
+        });
+        (Self { rx: back.clone(), tx: there.clone() }, Self { rx: there, tx: back })
+    }
+}
+
+fn lock(ring: &Mutex<Ring>) -> MutexGuard<'_, Ring> {
+    ring.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Link for MemoryLink {
+    fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
+        let mut ring = lock(&self.rx);
+        let mut count = 0;
+        while count < max && ring.head != ring.tail {
+            let buffer = &ring.buffers[ring.head];
+            take(Frame::from(&buffer.bytes[..buffer.len]));
+            ring.head = ring.after(ring.head);
+            count += 1;
+        }
+        if ring.head == ring.tail {
+            // Starting over keeps the buffers in use few, and in the cache.
+            (ring.head, ring.tail) = (0, 0);
+        }
+        count
+    }
+
+    fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {
+        let ring = &mut *lock(&self.tx);
+        for count in 0..BATCH {
+            let buffer = &mut ring.buffers[ring.tail];
+            let Some(len) = fill(&mut FrameMut::from(&mut buffer.bytes[..])) else { return count };
+            buffer.len = len;
+            match ring.after(ring.tail) {
+                next if next == ring.head => ring.dropped += 1,
+                next => ring.tail = next,
+            }
+        }
+        BATCH
+    }
+
+    fn capacity(&self) -> usize {
+        lock(&self.rx).buffers.len() - 1
+    }
+
+    fn count_drops(&mut self, counters: &mut Counters) {
+        counters.add(Counter::HostRxRingFull, lock(&self.rx).dropped);
+    }
+}

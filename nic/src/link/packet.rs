@@ -1,0 +1,262 @@
+//! A packet socket: slower than AF_XDP, but it needs only `CAP_NET_RAW`, and any number of
+//! processes can have one on an interface. It receives through a shared ring, so polling it takes
+//! no system call.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use socket2::{Domain, SockFilter, Socket, Type};
+use xroce_ebpf::Selector;
+use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME, ROCE_PORT};
+use xroce_transport::{Counter, Counters};
+
+use super::{BATCH, Fill, Link, enlarge_send_buffer, set_option};
+
+/// A ring slot: the kernel's header, then any frame of ours.
+const SLOT: usize = 4352;
+const BLOCK: usize = 1 << 16;
+const SLOTS_PER_BLOCK: usize = BLOCK / SLOT;
+
+/// The receive ring, which the kernel maps into this process.
+#[derive(Debug)]
+struct Ring {
+    base: NonNull<u8>,
+    blocks: usize,
+    next: usize,
+}
+
+// SAFETY: the mapping belongs to this value alone, and is not tied to a thread.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    fn map(socket: &Socket, frames: usize) -> io::Result<Self> {
+        let blocks = frames.div_ceil(SLOTS_PER_BLOCK);
+        let request = libc::tpacket_req {
+            tp_block_size: BLOCK as u32,
+            tp_block_nr: blocks as u32,
+            tp_frame_size: SLOT as u32,
+            tp_frame_nr: (blocks * SLOTS_PER_BLOCK) as u32,
+        };
+        let version = libc::tpacket_versions::TPACKET_V2 as libc::c_int;
+        set_option(socket, (libc::SOL_PACKET, libc::PACKET_VERSION), version)?;
+        set_option(socket, (libc::SOL_PACKET, libc::PACKET_RX_RING), request)?;
+        let (len, rights) = (blocks * BLOCK, libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
+        let base = unsafe {
+            libc::mmap(ptr::null_mut(), len, rights, libc::MAP_SHARED, socket.as_raw_fd(), 0)
+        };
+        let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
+        Ok(Self { base: base.ok_or_else(io::Error::last_os_error)?, blocks, next: 0 })
+    }
+
+    fn slots(&self) -> usize {
+        self.blocks * SLOTS_PER_BLOCK
+    }
+
+    /// Lends the next frame to `take`. False if none has come.
+    fn pop(&mut self, take: &mut dyn FnMut(Frame<'_>)) -> bool {
+        let offset = self.next / SLOTS_PER_BLOCK * BLOCK + self.next % SLOTS_PER_BLOCK * SLOT;
+        // SAFETY: `next` is less than the slot count, so the slot lies inside the mapping.
+        let slot = unsafe { self.base.add(offset) };
+        // SAFETY: a slot starts with its aligned status word, which the kernel and we only ever
+        // read and write whole.
+        let status = unsafe { AtomicU32::from_ptr(slot.cast().as_ptr()) };
+        if status.load(Ordering::Acquire) & libc::TP_STATUS_USER == 0 {
+            return false;
+        }
+        // SAFETY: the status says that the kernel has filled the slot, starting with this header,
+        // and leaves it alone until the status is set back.
+        let (header, bytes) = unsafe {
+            (
+                slot.cast::<libc::tpacket2_hdr>().read(),
+                std::slice::from_raw_parts(slot.as_ptr(), SLOT),
+            )
+        };
+        let frame = bytes
+            .get(header.tp_mac.into()..)
+            .and_then(|rest| rest.get(..header.tp_snaplen as usize));
+        take(Frame::from(frame.unwrap_or_default()));
+        status.store(libc::TP_STATUS_KERNEL, Ordering::Release);
+        self.next = (self.next + 1) % self.slots();
+        true
+    }
+}
+
+impl Drop for Ring {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and no frame is lent out.
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.blocks * BLOCK) };
+    }
+}
+
+#[derive(Debug)]
+pub struct PacketLink {
+    socket: Socket,
+    ring: Ring,
+    buffers: Vec<[u8; MAX_FRAME]>,
+    lens: [usize; BATCH],
+    /// The buffers that are built and not yet sent.
+    unsent: std::ops::Range<usize>,
+    drops: Counters,
+}
+
+/// The classic BPF twin of the XDP filter. The kernel has taken any tag off by now, and the
+/// engine checks the address.
+fn filter(selector: Selector) -> Vec<SockFilter> {
+    use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JA, BPF_JEQ};
+    use libc::{BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_LDX, BPF_RET, BPF_W};
+    const IS: u32 = BPF_JMP | BPF_JEQ | BPF_K;
+    const BYTE: u32 = BPF_LD | BPF_B | BPF_ABS;
+    const HALF: u32 = BPF_LD | BPF_H | BPF_ABS;
+    const SET_UDP_OFFSET: u32 = BPF_LDX | BPF_W | BPF_IMM;
+    // As a jump's distance, this stands for the last instruction.
+    const DROP: u8 = u8::MAX;
+    let ancillary = |field: libc::c_int| (libc::SKF_AD_OFF + field) as u32;
+    let udp = libc::IPPROTO_UDP as u32;
+    let program = [
+        (HALF, 0, 0, ancillary(libc::SKF_AD_VLAN_TAG_PRESENT)),
+        (IS, 4, 0, 0),
+        (HALF, 0, 0, ancillary(libc::SKF_AD_VLAN_TAG)),
+        (BPF_ALU | BPF_AND | BPF_K, 0, 0, 0xfff),
+        (IS, 1, 0, 0),
+        (IS, 0, DROP, selector.vlan.unwrap_or(0).into()),
+        (HALF, 0, 0, 12),
+        (IS, 0, 7, libc::ETH_P_IP as u32),
+        // IPv4, without options and not a fragment.
+        (BYTE, 0, 0, 14),
+        (IS, 0, DROP, 0x45),
+        (HALF, 0, 0, 14 + 6),
+        (BPF_JMP | BPF_JSET | BPF_K, DROP, 0, 0x3fff),
+        (BYTE, 0, 0, 14 + 9),
+        (SET_UDP_OFFSET, 0, 0, 14 + 20),
+        (BPF_JMP | BPF_JA, 0, 0, 3),
+        (IS, 0, DROP, libc::ETH_P_IPV6 as u32),
+        (BYTE, 0, 0, 14 + 6),
+        (SET_UDP_OFFSET, 0, 0, 14 + 40),
+        // Both: UDP, the RoCE port, and the top byte of the destination QP.
+        (IS, 0, DROP, udp),
+        (BPF_LD | BPF_H | BPF_IND, 0, 0, 2),
+        (IS, 0, DROP, ROCE_PORT.into()),
+        (BPF_LD | BPF_B | BPF_IND, 0, 0, 8 + 5),
+        (IS, 0, DROP, selector.qpn_block.into()),
+        (BPF_RET | BPF_K, 0, 0, u32::MAX),
+        (BPF_RET | BPF_K, 0, 0, 0),
+    ];
+    let resolve = |(at, (code, yes, no, k)): (usize, (u32, u8, u8, u32))| {
+        let jump =
+            |distance| if distance == DROP { (program.len() - 2 - at) as u8 } else { distance };
+        SockFilter::new(code as u16, jump(yes), jump(no), k)
+    };
+    program.into_iter().enumerate().map(resolve).collect()
+}
+
+impl PacketLink {
+    /// Opens a socket on the interface with this index, with room for `frames` received frames.
+    pub fn open(interface: u32, selector: Selector, frames: usize) -> io::Result<Self> {
+        // Without a protocol it hears nothing until it is bound, and by then it has its filter.
+        let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
+        socket.attach_filter(&filter(selector))?;
+        // Like AF_XDP, this bypasses the qdisc and every tap, our own too.
+        set_option(&socket, (libc::SOL_PACKET, libc::PACKET_QDISC_BYPASS), 1)?;
+        set_option(&socket, (libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING), 1)?;
+        enlarge_send_buffer(&socket);
+        let ring = Ring::map(&socket, frames)?;
+        let address = libc::sockaddr_ll {
+            sll_family: libc::AF_PACKET as u16,
+            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+            sll_ifindex: interface as i32,
+            sll_hatype: 0,
+            sll_pkttype: 0,
+            sll_halen: 0,
+            sll_addr: [0; 8],
+        };
+        let len = size_of_val(&address) as libc::socklen_t;
+        // SAFETY: the kernel reads `len` bytes, which is exactly `address`.
+        if unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        // An interface that is down leaves an error behind, which would keep `poll` awake.
+        socket.take_error()?;
+        let (buffers, drops) = (vec![[0; MAX_FRAME]; BATCH], Counters::default());
+        Ok(Self { socket, ring, buffers, lens: [0; BATCH], unsent: 0..0, drops })
+    }
+
+    /// Sends as much as the kernel takes.
+    fn send(&mut self) {
+        let mut vectors: [libc::iovec; BATCH] = std::array::from_fn(|index| libc::iovec {
+            iov_base: self.buffers[index].as_mut_ptr().cast(),
+            iov_len: self.lens[index],
+        });
+        let mut messages = vectors.each_mut().map(|vector| {
+            // SAFETY: all zeros is a message without address, data or control part.
+            let mut message: libc::mmsghdr = unsafe { std::mem::zeroed() };
+            (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (vector, 1);
+            message
+        });
+        while !self.unsent.is_empty() {
+            let batch = &mut messages[self.unsent.clone()];
+            let (socket, count) = (self.socket.as_raw_fd(), batch.len() as u32);
+            // SAFETY: each of the `count` messages points to one vector, and that to the built
+            // part of a buffer. All outlive the call.
+            let sent = unsafe {
+                libc::sendmmsg(socket, batch.as_mut_ptr(), count, libc::MSG_DONTWAIT as _)
+            };
+            if sent > 0 {
+                self.unsent.start += sent as usize;
+            } else if io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock {
+                return;
+            } else {
+                self.drops.bump(Counter::HostTxDropped);
+                self.unsent.start += 1;
+            }
+        }
+    }
+}
+
+impl Link for PacketLink {
+    fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
+        (0..max).take_while(|_| self.ring.pop(take)).count()
+    }
+
+    fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {
+        let mut count = 0;
+        if self.unsent.is_empty() {
+            while count < BATCH
+                && let Some(len) = fill(&mut FrameMut::from(&mut self.buffers[count][..]))
+            {
+                self.lens[count] = len;
+                count += 1;
+            }
+            self.unsent = 0..count;
+        }
+        self.send();
+        count
+    }
+
+    fn has_backlog(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    fn capacity(&self) -> usize {
+        self.ring.slots()
+    }
+
+    fn count_drops(&mut self, counters: &mut Counters) {
+        let mut stats = libc::tpacket_stats { tp_packets: 0, tp_drops: 0 };
+        let mut len = size_of_val(&stats) as libc::socklen_t;
+        let (socket, out) = (self.socket.as_raw_fd(), (&raw mut stats).cast());
+        // SAFETY: the kernel writes at most `len` bytes, which is exactly `stats`.
+        unsafe {
+            libc::getsockopt(socket, libc::SOL_PACKET, libc::PACKET_STATISTICS, out, &mut len)
+        };
+        // Reading resets the kernel's count.
+        self.drops.add(Counter::HostRxRingFull, stats.tp_drops.into());
+        *counters += &self.drops;
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.socket.as_fd()]
+    }
+}
