@@ -1,0 +1,251 @@
+//! What one frame says, as named fields that serve both text and JSON.
+
+use std::fmt;
+
+use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
+use serde_json::{Value, json};
+use xroce_transport::wire::{Datagram, Extensions, Headers, Nak, Network, ParseError, Syndrome};
+use xroce_transport::wire::{Verb, rnr_delay};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Icrc {
+    Ok,
+    Bad,
+    /// The frame is not RoCEv2, or its end was not captured.
+    None,
+}
+
+impl Icrc {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Bad => "bad",
+            Self::None => "none",
+        }
+    }
+}
+
+#[derive(Debug)]
+enum Field {
+    Number(u64),
+    /// A number that people read in hexadecimal.
+    Hex(u64),
+    Text(String),
+    Flag,
+}
+
+#[derive(Debug)]
+pub struct Description {
+    pub icrc: Icrc,
+    protocol: String,
+    /// Source and destination, if it has IP addresses.
+    addresses: Option<(String, String)>,
+    opcode: Option<String>,
+    fields: Vec<(&'static str, Field)>,
+}
+
+impl Description {
+    pub fn of(frame: &[u8]) -> Self {
+        match Datagram::parse(frame.into()) {
+            Ok(datagram) => Self::roce(&datagram),
+            Err(error) => Self::other(frame, error),
+        }
+    }
+
+    fn new(protocol: String, addresses: Option<(String, String)>) -> Self {
+        Self { icrc: Icrc::None, protocol, addresses, opcode: None, fields: Vec::new() }
+    }
+
+    fn number(&mut self, name: &'static str, value: impl Into<u64>) {
+        self.fields.push((name, Field::Number(value.into())));
+    }
+
+    fn hex(&mut self, name: &'static str, value: impl Into<u64>) {
+        self.fields.push((name, Field::Hex(value.into())));
+    }
+
+    fn text(&mut self, name: &'static str, value: impl ToString) {
+        self.fields.push((name, Field::Text(value.to_string())));
+    }
+
+    fn flag(&mut self, name: &'static str, set: bool) {
+        self.fields.extend(set.then_some((name, Field::Flag)));
+    }
+
+    fn roce(datagram: &Datagram<'_>) -> Self {
+        let (network, bth) = (&datagram.network, &datagram.bth);
+        let addresses = (network.source.to_string(), network.destination.to_string());
+        let mut this = Self::new("RoCEv2".into(), Some(addresses));
+        if datagram.is_whole() {
+            this.icrc = if datagram.icrc_ok() { Icrc::Ok } else { Icrc::Bad };
+        }
+        this.hex("qp", bth.dest_qp().get());
+        this.number("psn", bth.psn().get());
+        match datagram.headers() {
+            Ok((headers, payload)) => {
+                this.opcode = Some(headers.opcode.to_string());
+                this.extensions(&headers);
+                if headers.opcode.has(Extensions::PAYLOAD) && headers.opcode.verb != Verb::Cnp {
+                    this.number("payload", payload.len() as u64);
+                }
+            }
+            Err(error) => {
+                this.opcode = Some(format!("OPCODE_{:#04x}", bth.opcode()));
+                this.text("problem", error);
+            }
+        }
+        this.flag("ack_request", bth.ack_request());
+        this.flag("solicited", bth.solicited());
+        this.network(network);
+        this.flag("bad_ip_checksum", !datagram.ip_checksum_ok());
+        this.flag("cut_short", !datagram.is_whole());
+        this
+    }
+
+    fn network(&mut self, network: &Network) {
+        if let Some(vlan) = network.vlan {
+            self.number("vlan", vlan.id);
+            self.number("pcp", vlan.pcp);
+        }
+        self.number("dscp", network.traffic_class >> 2);
+        self.text("ecn", ["not-ect", "ect1", "ect0", "ce"][usize::from(network.traffic_class & 3)]);
+        self.number("sport", network.source_port);
+        if network.source.ipv4().is_none() {
+            self.hex("flow_label", network.flow_label);
+        }
+    }
+
+    fn extensions(&mut self, headers: &Headers) {
+        let Headers { opcode, deth, reth, atomic, .. } = headers;
+        // 64-bit values are text, since many JSON readers round them.
+        let wide = |value: u64| format!("{value:#x}");
+        if opcode.has(Extensions::DETH) {
+            self.hex("qkey", deth.qkey());
+            self.hex("src_qp", deth.source().get());
+        }
+        if opcode.has(Extensions::RETH) {
+            self.text("va", wide(reth.va.get()));
+            self.hex("rkey", reth.rkey.get());
+            self.number("dma_len", reth.len.get());
+        }
+        if opcode.has(Extensions::ATOMIC) {
+            self.text("va", wide(atomic.va.get()));
+            self.hex("rkey", atomic.rkey.get());
+            self.text("swap_add", wide(atomic.swap_add.get()));
+            self.text("compare", wide(atomic.compare.get()));
+        }
+        if opcode.has(Extensions::AETH) {
+            self.syndrome(headers.aeth.syndrome());
+            self.number("msn", headers.aeth.msn());
+        }
+        if opcode.has(Extensions::ORIGINAL) {
+            self.text("original", wide(headers.original.get()));
+        }
+        if opcode.has(Extensions::IMM) {
+            self.hex("imm", headers.immediate.get());
+        }
+        if opcode.has(Extensions::IETH) {
+            self.hex("invalidate", headers.immediate.get());
+        }
+    }
+
+    fn syndrome(&mut self, syndrome: Syndrome) {
+        let name = match syndrome {
+            Syndrome::Ack(_) => "ack",
+            Syndrome::Rnr(_) => "rnr-nak",
+            Syndrome::Nak(Nak::Sequence) => "nak-sequence",
+            Syndrome::Nak(Nak::InvalidRequest) => "nak-invalid-request",
+            Syndrome::Nak(Nak::Access) => "nak-access",
+            Syndrome::Nak(Nak::Operational) => "nak-operational",
+            Syndrome::Reserved(_) => "reserved",
+        };
+        self.text("syndrome", name);
+        if let Syndrome::Rnr(code) = syndrome {
+            self.number("rnr_us", rnr_delay(code) / 1000);
+        }
+    }
+
+    /// A frame that is not RoCEv2, or too damaged to be read as such.
+    fn other(frame: &[u8], error: ParseError) -> Self {
+        let packet = LaxSlicedPacket::from_ethernet(frame).ok();
+        let ethertype =
+            packet.as_ref().and_then(|packet| Some(packet.ether_payload()?.ether_type.0));
+        let (net, transport) = packet.map_or((None, None), |packet| (packet.net, packet.transport));
+        let addresses = match net {
+            Some(LaxNetSlice::Ipv4(ip)) => Some((
+                ip.header().source_addr().to_string(),
+                ip.header().destination_addr().to_string(),
+            )),
+            Some(LaxNetSlice::Ipv6(ip)) => Some((
+                ip.header().source_addr().to_string(),
+                ip.header().destination_addr().to_string(),
+            )),
+            _ => None,
+        };
+        let (protocol, ports) = match (transport, ethertype) {
+            (Some(TransportSlice::Tcp(tcp)), _) => {
+                ("TCP", Some((tcp.source_port(), tcp.destination_port())))
+            }
+            (Some(TransportSlice::Udp(udp)), _) => {
+                ("UDP", Some((udp.source_port(), udp.destination_port())))
+            }
+            (Some(TransportSlice::Icmpv4(_) | TransportSlice::Icmpv6(_)), _) => ("ICMP", None),
+            (_, Some(0x0800)) => ("IPv4", None),
+            (_, Some(0x0806)) => ("ARP", None),
+            (_, Some(0x86dd)) => ("IPv6", None),
+            (_, Some(0x8808)) => ("MAC control", None),
+            (_, Some(0x88cc)) => ("LLDP", None),
+            (_, Some(0x8915)) => ("RoCEv1", None),
+            _ => ("Ethernet", None),
+        };
+        let mut this = Self::new(protocol.into(), addresses);
+        if let Some((source, destination)) = ports {
+            this.number("sport", source);
+            this.number("dport", destination);
+        }
+        if let ("Ethernet", Some(ethertype)) = (protocol, ethertype) {
+            this.hex("ethertype", ethertype);
+        }
+        if error != ParseError::NotRoce {
+            this.text("problem", error);
+        }
+        this
+    }
+
+    pub fn into_json(self) -> impl Iterator<Item = (&'static str, Value)> {
+        let addresses = self.addresses.map(|(src, dst)| [("src", json!(src)), ("dst", json!(dst))]);
+        let fields = self.fields.into_iter().map(|(name, field)| match field {
+            Field::Number(value) | Field::Hex(value) => (name, json!(value)),
+            Field::Text(text) => (name, json!(text)),
+            Field::Flag => (name, json!(true)),
+        });
+        [("protocol", json!(self.protocol))]
+            .into_iter()
+            .chain(addresses.into_iter().flatten())
+            .chain(self.opcode.map(|opcode| ("opcode", json!(opcode))))
+            .chain(fields)
+            .chain([("icrc", json!(self.icrc.name()))])
+    }
+}
+
+impl fmt::Display for Description {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some((source, destination)) = &self.addresses {
+            write!(f, "{source} > {destination} ")?;
+        }
+        f.write_str(self.opcode.as_ref().unwrap_or(&self.protocol))?;
+        for (name, field) in &self.fields {
+            match field {
+                Field::Number(value) => write!(f, " {name}={value}"),
+                Field::Hex(value) => write!(f, " {name}={value:#x}"),
+                Field::Text(text) if text.contains(' ') => write!(f, " {name}={text:?}"),
+                Field::Text(text) => write!(f, " {name}={text}"),
+                Field::Flag => write!(f, " {name}"),
+            }?;
+        }
+        match self.icrc {
+            Icrc::None => Ok(()),
+            icrc => write!(f, " icrc={}", icrc.name()),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! `xroce decode`: a capture file as a line for each frame.
+
+mod describe;
+mod file;
+
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
+
+use crate::console::{Console, FORMAT_VERSION, ignore_closed_pipe};
+use describe::{Description, Icrc};
+use file::Record;
+
+/// Print the frames of a pcap or pcapng file, and check each ICRC
+#[derive(Debug, clap::Args)]
+pub struct Flags {
+    /// The capture, or - for stdin
+    file: PathBuf,
+    /// Print a JSON object for each frame
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(flags: &Flags) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    let (mut frames, mut good, mut bad) = (0u64, 0u64, 0u64);
+    let (mut first, mut written) = (None, Ok(()));
+    let read = file::for_each_record(&flags.file, |record| {
+        let description = Description::of(record.bytes);
+        frames += 1;
+        good += u64::from(description.icrc == Icrc::Ok);
+        bad += u64::from(description.icrc == Icrc::Bad);
+        let since_first =
+            record.time.as_nanos() as i128 - *first.get_or_insert(record.time.as_nanos() as i128);
+        written = match flags.json {
+            true => writeln!(out, "{}", json_line(frames, &record, description)),
+            false => writeln!(out, "{frames:>6} {:>12.6} {description}", since_first as f64 / 1e9),
+        };
+        written.is_ok()
+    });
+    ignore_closed_pipe(written.and_then(|()| out.flush()))?;
+    read.with_context(|| match frames {
+        0 => format!("cannot read {}", flags.file.display()),
+        _ => format!("cannot read {} past frame {frames}", flags.file.display()),
+    })?;
+    Console::Terminal
+        .note(format_args!("{frames} frames: {good} with a good ICRC, {bad} with a bad one"));
+    Ok(())
+}
+
+fn json_line(number: u64, record: &Record<'_>, description: Description) -> Value {
+    let head = [
+        ("format_version", json!(FORMAT_VERSION)),
+        ("frame", json!(number)),
+        ("time", json!(record.time.as_secs_f64())),
+        ("len", json!(record.len)),
+        ("captured", json!(record.bytes.len())),
+    ];
+    let fields = head.into_iter().chain(description.into_json());
+    fields.map(|(name, value)| (name.to_owned(), value)).collect::<Map<_, _>>().into()
+}

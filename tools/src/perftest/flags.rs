@@ -1,0 +1,387 @@
+//! The command line: perftest's flags under perftest's names, and xroce's own.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use clap::{Arg, ArgAction, ArgMatches, ValueEnum, value_parser};
+use xroce_nic::{Datapath, Mtu, QpType, limits};
+
+use crate::console::Usage;
+
+const TRAFFIC: &str = "Traffic";
+const QUEUES: &str = "Queues";
+const NETWORK: &str = "Network";
+const RESULTS: &str = "Results";
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct Flags {
+    /// The server to connect to. Without it, this end is the server
+    pub host: Option<String>,
+    /// The Ethernet interface or VLAN device [default: the one that the handshake uses]
+    #[arg(short = 'd', long = "ib-dev", value_name = "INTERFACE")]
+    pub device: Option<String>,
+    /// The TCP port of the handshake
+    #[arg(short, long, default_value_t = 18515, value_parser = value_parser!(u16).range(1..))]
+    pub port: u16,
+    /// The device's port. An interface has only port 1
+    #[arg(short = 'i', long = "ib-port", value_name = "1", value_parser = value_parser!(u8).range(1..=1))]
+    _device_port: Option<u8>,
+
+    /// RC, UC or UD
+    #[arg(short, long, default_value = "RC", value_name = "TYPE", value_parser = qp_type, help_heading = TRAFFIC)]
+    pub connection: QpType,
+    /// Bytes in a message; K, M and G are powers of 1024 [default: 65536, latency 2]
+    #[arg(short, long, value_parser = size, help_heading = TRAFFIC)]
+    pub size: Option<usize>,
+    /// Every power of two from 2 bytes to 8 MiB
+    #[arg(short, long, help_heading = TRAFFIC)]
+    pub all: bool,
+    /// Messages on each QP [default: 1000, write_bw 5000]
+    #[arg(short = 'n', long, value_name = "COUNT", value_parser = value_parser!(u64).range(5..=1 << 40), help_heading = TRAFFIC)]
+    pub iters: Option<u64>,
+    /// Run for this long instead
+    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = value_parser!(u32).range(1..), help_heading = TRAFFIC)]
+    pub duration: Option<u32>,
+    /// With -D, leave this much at each end uncounted [default: a quarter]
+    #[arg(short = 'f', long, value_name = "SECONDS", help_heading = TRAFFIC)]
+    pub margin: Option<u32>,
+    /// Run until Ctrl-C, with a row every -D seconds [default: 5]
+    #[arg(long = "run_infinitely", help_heading = TRAFFIC)]
+    pub infinite: bool,
+    /// How many QPs
+    #[arg(short, long = "qp", default_value_t = 1, value_name = "COUNT", value_parser = value_parser!(u16).range(1..=16384), help_heading = TRAFFIC)]
+    pub qps: u16,
+    /// Both ends send
+    #[arg(short, long, help_heading = TRAFFIC)]
+    pub bidirectional: bool,
+    /// The server sends
+    #[arg(long, help_heading = TRAFFIC)]
+    pub reversed: bool,
+    /// The atomic to run
+    #[arg(short = 'A', long = "atomic_type", value_name = "TYPE", ignore_case = true, help_heading = TRAFFIC)]
+    pub atomic: Option<Atomic>,
+    /// WRITE with immediate data
+    #[arg(long = "write_with_imm", help_heading = TRAFFIC)]
+    pub write_with_imm: bool,
+    /// Send no faster than this, over all QPs
+    #[arg(long = "rate_limit", value_name = "RATE", value_parser = positive, help_heading = TRAFFIC)]
+    pub rate_limit: Option<f64>,
+    /// The limit's unit
+    #[arg(long = "rate_units", default_value = "g", value_name = "UNIT", help_heading = TRAFFIC)]
+    pub rate_unit: RateUnit,
+    /// SW sends bursts; HW and PP space single messages
+    #[arg(long = "rate_limit_type", value_name = "TYPE", value_parser = ["HW", "SW", "PP"], help_heading = TRAFFIC)]
+    pub rate_limit_type: Option<String>,
+    /// Messages in a burst [default: 1, with SW the TX depth]
+    #[arg(long = "burst_size", value_name = "COUNT", value_parser = value_parser!(u32).range(1..), help_heading = TRAFFIC)]
+    pub burst_size: Option<u32>,
+    /// Check every byte that arrives. Both ends must be xroce
+    #[arg(long, help_heading = TRAFFIC)]
+    pub verify_data: bool,
+
+    /// Outstanding sends on each QP [default: 128, latency 1]
+    #[arg(short, long, value_name = "COUNT", value_parser = depth(), help_heading = QUEUES)]
+    pub tx_depth: Option<usize>,
+    /// Posted receives on each QP
+    #[arg(short, long, default_value_t = 512, value_name = "COUNT", value_parser = depth(), help_heading = QUEUES)]
+    pub rx_depth: usize,
+    /// Signal every this many sends [default: 100, above 8192 bytes 1]
+    #[arg(short = 'Q', long, value_name = "COUNT", value_parser = depth(), help_heading = QUEUES)]
+    pub cq_mod: Option<usize>,
+    /// Requests to post at once
+    #[arg(short = 'l', long = "post_list", default_value_t = 1, value_name = "COUNT", value_parser = depth(), help_heading = QUEUES)]
+    pub post_list: usize,
+    /// Send messages of up to this size inline
+    #[arg(short = 'I', long = "inline_size", default_value_t = 0, value_name = "BYTES", value_parser = value_parser!(u16).range(..=limits::MAX_INLINE as i64), help_heading = QUEUES)]
+    pub inline: u16,
+    /// Outstanding READs or atomics on each QP
+    #[arg(short, long, default_value_t = 16, value_name = "COUNT", value_parser = value_parser!(u8).range(1..=i64::from(limits::MAX_RD_ATOMIC)), help_heading = QUEUES)]
+    pub outs: u8,
+    /// The ACK timeout is 4.096 µs × 2^N; 0 means none
+    #[arg(short = 'u', long, default_value_t = 14, value_name = "N", value_parser = value_parser!(u8).range(..=31), help_heading = QUEUES)]
+    pub qp_timeout: u8,
+    /// Retries without progress before a QP fails
+    #[arg(long = "retry_count", default_value_t = 7, value_name = "COUNT", value_parser = value_parser!(u8).range(..=7), help_heading = QUEUES)]
+    pub retry_count: u8,
+    /// Take receives from a shared receive queue
+    #[arg(long, help_heading = QUEUES)]
+    pub use_srq: bool,
+    /// Sleep instead of polling
+    #[arg(short, long, help_heading = QUEUES)]
+    pub events: bool,
+
+    /// auto, zerocopy, native, generic or packet. One asked for by name never falls back
+    #[arg(long, default_value = "auto", value_name = "NAME", value_parser = datapath, help_heading = NETWORK)]
+    pub datapath: DatapathChoice,
+    /// The RoCE MTU, 256 to 4096. The lower end wins [default: the largest that fits]
+    #[arg(short, long, value_name = "BYTES", value_parser = mtu, help_heading = NETWORK)]
+    pub mtu: Option<Mtu>,
+    /// Our address, numbered as on mlx5: 3 is the first IPv4 one [default: the route decides]
+    #[arg(short = 'x', long, value_name = "INDEX", help_heading = NETWORK)]
+    pub gid_index: Option<usize>,
+    /// Prefer an IPv6 address for RoCE
+    #[arg(long, help_heading = NETWORK)]
+    pub ipv6: bool,
+    /// Prefer IPv6 for the handshake
+    #[arg(long, help_heading = NETWORK)]
+    pub ipv6_addr: bool,
+    /// Our address for the handshake
+    #[arg(long = "bind_source_ip", alias = "source_ip", value_name = "ADDRESS", help_heading = NETWORK)]
+    pub source_ip: Option<IpAddr>,
+    /// The whole TOS byte, DSCP × 4 + ECN. An xroce peer without one takes it too
+    #[arg(long, value_name = "BYTE", value_parser = number::<u8, 255>, conflicts_with_all = ["dscp", "ecn"], help_heading = NETWORK)]
+    pub tclass: Option<u8>,
+    /// The DSCP alone, 0 to 63
+    #[arg(long, value_parser = number::<u8, 63>, help_heading = NETWORK)]
+    pub dscp: Option<u8>,
+    /// The ECN field alone
+    #[arg(long, value_name = "CODEPOINT", ignore_case = true, help_heading = NETWORK)]
+    pub ecn: Option<Ecn>,
+    /// The priority in the VLAN tag
+    #[arg(short = 'S', long = "sl", default_value_t = 0, value_name = "PCP", value_parser = number::<u8, 7>, help_heading = NETWORK)]
+    pub pcp: u8,
+    /// The TTL or hop limit
+    #[arg(short = 'L', long = "hop_limit", default_value_t = 255, value_name = "HOPS", value_parser = value_parser!(u8).range(1..), help_heading = NETWORK)]
+    pub hop_limit: u8,
+    /// Flow labels for the QPs in turn, which also set their UDP source ports
+    #[arg(long = "flow_label", value_name = "LIST", value_delimiter = ',', value_parser = number::<u32, 0xf_ffff>, help_heading = NETWORK)]
+    pub flow_labels: Vec<u32>,
+    /// UDP source ports for the QPs in turn
+    #[arg(long = "udp-sport", value_name = "LIST", value_delimiter = ',', value_parser = number::<u16, 0xffff>, help_heading = NETWORK)]
+    pub source_ports: Vec<u16>,
+
+    /// Bandwidth in Gb/s, not MiB/s
+    #[arg(long = "report_gbits", help_heading = RESULTS)]
+    pub gbits: bool,
+    /// With -b, a table for each direction too
+    #[arg(long, help_heading = RESULTS)]
+    pub report_both: bool,
+    /// Print only one number for each row
+    #[arg(long, value_name = "WHAT", conflicts_with = "json", help_heading = RESULTS)]
+    pub output: Option<Output>,
+    /// Print one JSON document instead of the table
+    #[arg(long, help_heading = RESULTS)]
+    pub json: bool,
+    /// Also write that document to perftest_out.json
+    #[arg(long = "out_json", help_heading = RESULTS)]
+    pub out_json: bool,
+    /// Also write it to this file
+    #[arg(long = "out_json_file", value_name = "FILE", help_heading = RESULTS)]
+    pub out_json_file: Option<PathBuf>,
+    /// Write this end's RoCE frames to a pcap file
+    #[arg(long, value_name = "FILE", help_heading = RESULTS)]
+    pub pcap: Option<PathBuf>,
+    /// Fail if the average bandwidth is below this, in the table's unit
+    #[arg(short = 'w', long = "limit_bw", value_name = "RATE", value_parser = positive, help_heading = RESULTS)]
+    pub min_bandwidth: Option<f64>,
+    /// Fail if the message rate is below this
+    #[arg(short = 'y', long = "limit_msgrate", value_name = "MPPS", value_parser = positive, help_heading = RESULTS)]
+    pub min_message_rate: Option<f64>,
+    /// List every latency sample, sorted
+    #[arg(short = 'H', long = "report-histogram", alias = "report-histogrm", help_heading = RESULTS)]
+    pub sorted: bool,
+    /// List every latency sample, in order
+    #[arg(short = 'U', long = "report-unsorted", help_heading = RESULTS)]
+    pub unsorted: bool,
+    /// Latency in CPU cycles
+    #[arg(short = 'C', long = "report-cycles", help_heading = RESULTS)]
+    pub cycles: bool,
+    /// With -D, a column for how busy this host's CPUs were
+    #[arg(long = "cpu_util", help_heading = RESULTS)]
+    pub cpu_util: bool,
+    /// Do not compute the peak bandwidth
+    #[arg(short = 'N', long = "noPeak", help_heading = RESULTS)]
+    pub no_peak: bool,
+    /// Accepted for perftest's sake: xroce's clock does not depend on the CPU's frequency
+    #[arg(short = 'F', long = "CPU-freq", help_heading = RESULTS)]
+    _any_cpu_frequency: bool,
+}
+
+/// `None` is `auto`. The alias keeps clap from taking the flag for an optional one.
+pub type DatapathChoice = Option<Datapath>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "SCREAMING_SNAKE_CASE")]
+pub enum Atomic {
+    FetchAndAdd,
+    CmpAndSwap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum RateUnit {
+    /// Gb/s
+    #[value(name = "g")]
+    Gigabits,
+    /// MiB/s
+    #[value(name = "M")]
+    Mebibytes,
+    /// Messages a second
+    #[value(name = "p")]
+    Messages,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Ecn {
+    #[value(alias = "0", alias = "off")]
+    NotEct = 0,
+    #[value(alias = "1")]
+    Ect1 = 1,
+    #[value(alias = "2", alias = "on")]
+    Ect0 = 2,
+    #[value(alias = "3")]
+    Ce = 3,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum Output {
+    Bandwidth,
+    MessageRate,
+    Latency,
+}
+
+fn depth() -> clap::builder::RangedU64ValueParser<usize> {
+    clap::builder::RangedU64ValueParser::new().range(1..=limits::MAX_DEPTH as u64)
+}
+
+/// A number up to `MAX`, in decimal or with `0x`.
+fn number<T: TryFrom<u64>, const MAX: u64>(text: &str) -> Result<T, String> {
+    let value = match text.strip_prefix("0x").or(text.strip_prefix("0X")) {
+        Some(hex) => u64::from_str_radix(hex, 16),
+        None => text.parse(),
+    };
+    let value = value.ok().filter(|value| *value <= MAX).and_then(|value| value.try_into().ok());
+    value.ok_or_else(|| format!("use a number from 0 to {MAX}"))
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    let value = text.parse().ok().filter(|value: &f64| value.is_normal() && *value > 0.0);
+    value.ok_or("use a number above 0, without a unit")
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    let digits = text.trim_end_matches(char::is_alphabetic);
+    let unit: usize = match &*text[digits.len()..].to_ascii_uppercase() {
+        "" => 1,
+        "K" | "KIB" => 1 << 10,
+        "M" | "MIB" => 1 << 20,
+        "G" | "GIB" => 1 << 30,
+        _ => 0,
+    };
+    let bytes = digits.parse().ok().and_then(|count| unit.checked_mul(count));
+    bytes
+        .filter(|bytes| (1..=limits::MAX_MESSAGE).contains(bytes))
+        .ok_or("use a whole number of bytes from 1 to 2G, such as 4096, 64K or 1M")
+}
+
+fn mtu(text: &str) -> Result<Mtu, &'static str> {
+    text.parse().ok().and_then(Mtu::from_bytes).ok_or("a RoCE MTU is 256, 512, 1024, 2048 or 4096")
+}
+
+fn qp_type(text: &str) -> Result<QpType, String> {
+    let mut types = [QpType::Rc, QpType::Uc, QpType::Ud].into_iter();
+    let found = types.find(|qp_type| qp_type.to_string().eq_ignore_ascii_case(text));
+    found.ok_or_else(|| format!("{text} is not supported: use RC, UC or UD"))
+}
+
+fn datapath(text: &str) -> Result<DatapathChoice, &'static str> {
+    match Datapath::ALL.into_iter().find(|datapath| datapath.name() == text) {
+        None if text != "auto" => Err("use auto, zerocopy, native, generic or packet"),
+        choice => Ok(choice),
+    }
+}
+
+/// perftest's other flags, by the reason that they are refused. A short form comes before a `|`.
+const UNSUPPORTED: &[(&str, &[&str])] = &[
+    (
+        "it needs the RDMA connection manager. Shake hands over TCP, without it",
+        &["R|rdma_cm", "z|comm_rdma_cm"],
+    ),
+    ("it needs the RDMA connection manager. Use --tclass", &["T|tos"]),
+    ("use --verify-data, with xroce at both ends", &["data_validation"]),
+    ("every run ends with its counters. Leave it out", &["W|report-counters"]),
+    ("xroce has no multicast", &["g|mcg", "M|MGID"]),
+    (
+        "an interface has one port, and it is Ethernet. Leave it out",
+        &["O|dualport", "report-per-port", "force-link", "dlid", "pkey_index"],
+    ),
+    ("perftest's peers fail without the version exchange. Leave it out", &["dont_xchg_versions"]),
+    ("use taskset or numactl", &["pin_cores", "numa_node", "disable_numa"]),
+    (
+        "xroce's buffers are ordinary host memory. Leave it out",
+        &[
+            "use_cuda",
+            "use_cuda_bus_id",
+            "use_cuda_dmabuf",
+            "use_rocm",
+            "use_rocm_dmabuf",
+            "use_neuron",
+            "use_neuron_dmabuf",
+            "use_hl",
+            "use_mlu",
+            "use_musa",
+            "use_opencl",
+            "mmap",
+            "mmap-offset",
+            "odp",
+            "use_hugepages",
+            "use-null-mr",
+            "mr_per_qp",
+            "payload_file_path",
+        ],
+    ),
+    (
+        "it tunes a hardware NIC or its driver. Leave it out",
+        &[
+            "v|vector",
+            "no_lock",
+            "use_old_post_send",
+            "disable_pcie_relaxed",
+            "use_ooo",
+            "no_enhanced_reorder",
+            "congest_type",
+            "aes_xts",
+            "cqe_poll",
+            "typical_pkt_size",
+        ],
+    ),
+    (
+        "xroce does not have it. Leave it out",
+        &[
+            "send_with_imm",
+            "recv_post_list",
+            "latency_gap",
+            "perform_warm_up",
+            "wait_destroy",
+            "flows",
+            "flows_burst",
+        ],
+    ),
+];
+
+/// Each such flag's short form, long form and reason.
+fn unsupported_flags() -> impl Iterator<Item = (Option<char>, &'static str, &'static str)> {
+    UNSUPPORTED.iter().flat_map(|(reason, flags)| {
+        flags.iter().map(|flag| match flag.split_once('|') {
+            Some((short, long)) => (short.chars().next(), long, *reason),
+            None => (None, *flag, *reason),
+        })
+    })
+}
+
+/// Hidden arguments that parse, so that they can be refused by name.
+pub fn unsupported() -> impl Iterator<Item = Arg> {
+    unsupported_flags().map(|(short, long, _)| {
+        Arg::new(long).short(short).long(long).hide(true).num_args(0..=1).action(ArgAction::Append)
+    })
+}
+
+pub fn refuse_unsupported(matches: &ArgMatches) -> Result<(), Usage> {
+    let Some((short, long, reason)) =
+        unsupported_flags().find(|(_, long, _)| matches.contains_id(long))
+    else {
+        return Ok(());
+    };
+    let name = short.map_or(format!("--{long}"), |short| format!("-{short} (--{long})"));
+    Err(Usage(format!("{name} is not supported: {reason}")))
+}

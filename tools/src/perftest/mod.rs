@@ -1,0 +1,110 @@
+//! The eight perftest tools.
+//!
+//! - `flags` and `settings` turn the command line into a checked plan.
+//! - `peer` is the TCP side: perftest's handshake, and what two xroce ends add to it.
+//! - `workload` is the RDMA side: step functions that run on any engine.
+//! - `session` leads a run through both, and `report` says what came of it.
+
+mod diagnosis;
+mod driver;
+mod flags;
+mod peer;
+mod report;
+mod session;
+mod settings;
+mod setup;
+mod workload;
+
+use std::fmt;
+
+use anyhow::Result;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
+
+use crate::console::{self, Console};
+use flags::Flags;
+use report::Report;
+use settings::Settings;
+
+/// The operation that a tool measures.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Write,
+    Send,
+    Read,
+    Atomic,
+}
+
+/// One of the eight tools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Test {
+    verb: Verb,
+    latency: bool,
+}
+
+impl Test {
+    pub const ALL: [Self; 8] = {
+        let verbs = [Verb::Write, Verb::Send, Verb::Read, Verb::Atomic];
+        let mut all = [Self { verb: Verb::Write, latency: false }; 8];
+        let mut index = 0;
+        while index < all.len() {
+            all[index] = Self { verb: verbs[index % 4], latency: index >= 4 };
+            index += 1;
+        }
+        all
+    };
+
+    /// The tool called `write_bw` or `ib_write_bw`, and so on.
+    pub fn named(name: &str) -> Option<Self> {
+        let name = name.strip_prefix("ib_").unwrap_or(name);
+        Self::ALL.into_iter().find(|test| test.to_string() == name)
+    }
+
+    pub fn command(self) -> Command {
+        let operation = match self.verb {
+            Verb::Write => "RDMA WRITE",
+            Verb::Send => "SEND",
+            Verb::Read => "RDMA READ",
+            Verb::Atomic => "Atomic",
+        };
+        let measure = if self.latency { "latency" } else { "bandwidth" };
+        Flags::augment_args(Command::new(self.to_string()))
+            .about(format!("{operation} {measure}, as ib_{self}"))
+            .alias(format!("ib_{self}"))
+            .args(flags::unsupported())
+            // As with getopt: options may be abbreviated, and the last one given wins.
+            .infer_long_args(true)
+            .args_override_self(true)
+    }
+
+    pub fn settings(self, matches: &ArgMatches) -> Result<Settings> {
+        flags::refuse_unsupported(matches)?;
+        Ok(Settings::new(self, Flags::from_arg_matches(matches)?)?)
+    }
+
+    /// The settings for flags that are separated by spaces.
+    pub fn parse(self, flags: &str) -> Result<Settings> {
+        let command = self.command().no_binary_name(true);
+        self.settings(&command.try_get_matches_from(flags.split_whitespace())?)
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verb = match self.verb {
+            Verb::Write => "write",
+            Verb::Send => "send",
+            Verb::Read => "read",
+            Verb::Atomic => "atomic",
+        };
+        write!(f, "{verb}_{}", if self.latency { "lat" } else { "bw" })
+    }
+}
+
+/// Runs one end of a test.
+pub fn run(settings: Settings, console: Console) -> Result<()> {
+    console::interrupted();
+    settings.warnings().iter().for_each(|warning| console.warn(warning));
+    let mut report = Report::new(&settings, console)?;
+    let outcome = session::run(settings, &mut report);
+    report.finish(outcome)
+}

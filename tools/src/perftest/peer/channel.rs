@@ -1,0 +1,187 @@
+//! Messages over the handshake's connection.
+//!
+//! perftest's messages are bare, and both ends know their lengths. Two xroce ends put a kind and a
+//! length in front, so that either can say at any time why it stops.
+
+use std::collections::VecDeque;
+use std::io::{ErrorKind, Read, Write};
+use std::net::{IpAddr, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use bytes::{Buf, BufMut};
+use nix::poll::{PollFd, PollFlags, ppoll};
+
+use super::Farewell;
+use crate::console;
+use crate::perftest::diagnosis::Stop;
+
+/// The longest sleep between looks at Ctrl-C.
+pub const GLANCE: Duration = Duration::from_millis(100);
+/// No honest peer is this far ahead of us.
+const MAX_UNREAD: usize = 1 << 16;
+const MESSAGE: u8 = 0;
+const FAREWELL: u8 = 1;
+
+pub fn await_readable(socket: &impl AsFd, timeout: Duration) {
+    // However it ends, the caller looks again.
+    let _ =
+        ppoll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], Some(timeout.into()), None);
+}
+
+#[derive(Debug)]
+pub struct Channel {
+    stream: TcpStream,
+    pub is_client: bool,
+    /// The peer is xroce, and messages are framed.
+    framed: bool,
+    unread: Vec<u8>,
+    messages: VecDeque<Vec<u8>>,
+    pub farewell: Option<Farewell>,
+    /// When the connection was found to have ended.
+    pub closed: Option<Instant>,
+}
+
+impl Channel {
+    pub fn new(stream: TcpStream, is_client: bool) -> Self {
+        let (unread, messages) = (Vec::new(), VecDeque::new());
+        Self { stream, is_client, framed: false, unread, messages, farewell: None, closed: None }
+    }
+
+    pub fn start_framing(&mut self) {
+        self.framed = true;
+    }
+
+    pub fn is_xroce(&self) -> bool {
+        self.framed
+    }
+
+    /// Our address on the connection, and the peer's.
+    pub fn addresses(&self) -> Result<(IpAddr, IpAddr)> {
+        let peer = self.stream.peer_addr().map_err(|_| Stop::PeerClosed)?;
+        Ok((self.stream.local_addr()?.ip().to_canonical(), peer.ip().to_canonical()))
+    }
+
+    /// What to sleep on, unless nothing more can come.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        (self.closed.is_none() && self.unread.len() + self.messages.len() < MAX_UNREAD)
+            .then(|| self.stream.as_fd())
+    }
+
+    /// Sends a message in one write, since perftest takes a short read as fatal.
+    pub fn send(&mut self, message: &[u8]) {
+        self.send_as(MESSAGE, message);
+    }
+
+    pub fn send_farewell(&mut self, farewell: &Farewell) {
+        self.send_as(FAREWELL, &serde_json::to_vec(farewell).unwrap_or_default());
+    }
+
+    fn send_as(&mut self, kind: u8, message: &[u8]) {
+        let mut bytes = Vec::new();
+        if self.framed {
+            bytes.put_u8(kind);
+            bytes.put_u16(message.len() as u16);
+        }
+        bytes.put_slice(message);
+        // A peer that has gone shows in what is read next, after any last words.
+        let _ = self.stream.write_all(&bytes);
+    }
+
+    /// Reads what has come, without waiting.
+    pub fn poll(&mut self) {
+        let mut buffer = [0; 4096];
+        while self.descriptor().is_some() {
+            match self.stream.read(&mut buffer) {
+                Ok(len @ 1..) => self.unread.extend_from_slice(&buffer[..len]),
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+                {
+                    break;
+                }
+                _ => self.closed = Some(Instant::now()),
+            }
+        }
+        while self.framed
+            && let Some((kind, message)) = self.next_frame()
+        {
+            match kind {
+                FAREWELL => {
+                    self.farewell = Some(serde_json::from_slice(&message).unwrap_or_default())
+                }
+                _ => self.messages.push_back(message),
+            }
+        }
+    }
+
+    fn next_frame(&mut self) -> Option<(u8, Vec<u8>)> {
+        let mut rest = &self.unread[..];
+        let (kind, len) = (rest.try_get_u8().ok()?, rest.try_get_u16().ok()?);
+        let message = rest.get(..len.into())?.to_vec();
+        self.unread.drain(..3 + message.len());
+        Some((kind, message))
+    }
+
+    /// Whether the peer has said something that is not yet taken.
+    pub fn has_message(&self) -> bool {
+        !self.messages.is_empty() || (!self.framed && !self.unread.is_empty())
+    }
+
+    /// The next message, if it is here, which from perftest is `len` bytes long. Fails if it can
+    /// no longer come.
+    pub fn take(&mut self, len: usize) -> Result<Option<Vec<u8>>> {
+        self.poll();
+        let message = match self.framed {
+            true => self.messages.pop_front(),
+            false => (self.unread.len() >= len).then(|| self.unread.drain(..len).collect()),
+        };
+        if message.is_none() {
+            self.check()?;
+            ensure!(self.closed.is_none() && self.farewell.is_none(), Stop::PeerClosed);
+        }
+        Ok(message)
+    }
+
+    /// Whatever else perftest has sent.
+    pub fn take_rest(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.unread)
+    }
+
+    /// Fails if the user or the peer has called the test off.
+    pub fn check(&self) -> Result<(), Stop> {
+        match self.farewell.as_ref().and_then(|farewell| farewell.trouble.clone()) {
+            _ if console::interrupted() => Err(Stop::Interrupted),
+            Some(trouble) => Err(Stop::PeerStopped(trouble)),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits for the next message, and does nothing else.
+    pub fn receive(&mut self, len: usize, patience: Duration) -> Result<Vec<u8>> {
+        let start = Instant::now();
+        loop {
+            if let Some(message) = self.take(len)? {
+                return Ok(message);
+            }
+            ensure!(
+                start.elapsed() < patience,
+                "the peer has said nothing for {} s: is it a perftest tool?",
+                patience.as_secs()
+            );
+            await_readable(&self.stream, GLANCE);
+        }
+    }
+
+    /// One step of the handshake, with nothing to do meanwhile: the client speaks first.
+    pub fn exchange(&mut self, message: &[u8], patience: Duration) -> Result<Vec<u8>> {
+        if self.is_client {
+            self.send(message);
+        }
+        let answer = self.receive(message.len(), patience)?;
+        if !self.is_client {
+            self.send(message);
+        }
+        Ok(answer)
+    }
+}

@@ -1,0 +1,204 @@
+//! The settings and addresses above the table: perftest's lines, then xroce's own.
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value, json};
+use xroce_nic::{Datapath, Device, Gid};
+
+use crate::perftest::Verb;
+use crate::perftest::settings::Settings;
+use crate::perftest::setup::{Agreement, Peer};
+use crate::perftest::workload::{Endpoint, Key};
+
+#[derive(Default)]
+pub struct Banner {
+    pub settings: String,
+    pub addresses: String,
+    /// The same as JSON, under perftest's names where it has them.
+    pub info: Map<String, Value>,
+    pub qps: Vec<Value>,
+}
+
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
+impl Banner {
+    pub fn new(
+        settings: &Settings,
+        device: &mut Device,
+        endpoint: &Endpoint,
+        agreement: &Agreement,
+    ) -> Result<Self> {
+        let mut banner = Self::default();
+        banner.perftest_lines(settings, device, agreement);
+        banner.datapath_lines(device);
+        banner.path_lines(settings, device, endpoint, agreement)?;
+        banner.address_lines(settings, endpoint)?;
+        Ok(banner)
+    }
+
+    /// Adds a line that is not in the JSON as it stands.
+    fn text(&mut self, label: &str, text: impl std::fmt::Display) {
+        self.settings += &format!("\n {label:<16}: {text}");
+    }
+
+    /// Adds a line and its JSON field.
+    fn line(&mut self, (label, key): (&str, &str), value: impl Into<Value>, suffix: &str) {
+        let value = value.into();
+        self.text(label, plain(&value) + suffix);
+        self.info.insert(key.into(), value);
+    }
+
+    /// Adds a second column to the last line.
+    fn beside(&mut self, (label, key): (&str, &str), value: &str) {
+        self.settings += &format!("\t\t{label:<15}: {value}");
+        self.info.insert(key.into(), value.into());
+    }
+
+    fn perftest_lines(&mut self, settings: &Settings, device: &Device, agreement: &Agreement) {
+        let (flags, latency) = (&settings.flags, settings.test.latency);
+        let verb = match settings.test.verb {
+            Verb::Send => "Send".into(),
+            Verb::Write if flags.write_with_imm => "RDMA_Write_imm".into(),
+            Verb::Write => "RDMA_Write".into(),
+            Verb::Read => "RDMA_Read".into(),
+            Verb::Atomic => format!("Atomic {}", settings.atomic().name()),
+        };
+        let both = if flags.bidirectional { " Bidirectional" } else { "" };
+        let lists = if flags.post_list > 1 { " Post List" } else { "" };
+        let title = format!("{verb}{both}{lists} {} Test", if latency { "Latency" } else { "BW" });
+        self.settings = format!("{:20}{title}", "");
+        self.info.insert("test".into(), title.replace(' ', "_").into());
+
+        self.line(("Dual-port", "Dual_port"), "OFF", "");
+        self.beside(("Device", "Device"), &device.interface().name);
+        self.line(("Number of qps", "Number_of_qps"), flags.qps, "");
+        self.beside(("Transport type", "Transport_type"), "IB");
+        self.line(("Connection type", "Connection_type"), flags.connection.to_string(), "");
+        self.beside(("Using SRQ", "Using_SRQ"), if flags.use_srq { "ON" } else { "OFF" });
+        let depths = [
+            (settings.sends(), ("TX depth", "TX_depth"), settings.tx_depth),
+            (flags.post_list > 1, ("Post List", "Post_List"), flags.post_list),
+            (settings.receives(), ("RX depth", "RX_depth"), settings.rx_depth),
+            (!latency, ("CQ Moderation", "CQ_Moderation"), settings.cq_moderation()),
+        ];
+        depths
+            .into_iter()
+            .filter(|(shown, ..)| *shown)
+            .for_each(|(_, names, value)| self.line(names, value, ""));
+        self.line(("Mtu", "Mtu"), agreement.opening.mtu.bytes(), "[B]");
+        self.line(("Link type", "Link_type"), "Ethernet", "");
+        self.line(("GID index", "GID_index"), device.gids().index_of(agreement.address), "");
+        match settings.fetches() {
+            true => self.line(("Outstand reads", "Outstand_reads"), flags.outs, ""),
+            false => self.line(("Max inline data", "Max_inline_data"), flags.inline, "[B]"),
+        }
+        self.line(("rdma_cm QPs", "rdma_cm_QPs"), "OFF", "");
+        self.line(("Data ex. method", "Data_ex_method"), "Ethernet", "");
+    }
+
+    fn datapath_lines(&mut self, device: &Device) {
+        let (info, driver) = (device.datapath(), device.driver());
+        match (info.datapath, driver.queues) {
+            (Datapath::Packet, _) => {
+                self.text("Datapath", format_args!("packet socket on {}", driver.name))
+            }
+            (datapath, 1) => {
+                self.text("Datapath", format_args!("{datapath} on {}, 1 queue", driver.name))
+            }
+            (datapath, queues) => self
+                .text("Datapath", format_args!("{datapath} on {}, {queues} queues", driver.name)),
+        }
+        for same in info.rejected.chunk_by(|one, other| one.1 == other.1) {
+            let names: Vec<_> = same.iter().map(|(datapath, _)| datapath.name()).collect();
+            let what = if names.len() == 3 { "AF_XDP".into() } else { names.join(", ") };
+            self.text(&format!("Not {what}"), &same[0].1);
+        }
+        let rejected =
+            info.rejected.iter().map(|(datapath, reason)| (datapath.name().into(), json!(reason)));
+        self.info.insert("Datapath".into(), info.datapath.name().into());
+        self.info.insert("Datapaths_rejected".into(), rejected.collect::<Map<_, _>>().into());
+        self.info.insert("Driver".into(), driver.name.clone().into());
+        self.info.insert("RX_queues".into(), driver.queues.into());
+        if let Some(reason) = &info.mtu_lowered {
+            self.line(("Mtu lowered", "Mtu_lowered"), reason.clone(), "");
+        }
+    }
+
+    fn path_lines(
+        &mut self,
+        settings: &Settings,
+        device: &mut Device,
+        endpoint: &Endpoint,
+        agreement: &Agreement,
+    ) -> Result<()> {
+        let hop = device.next_hop(agreement.address, endpoint.connections[0].remote.gid.ip())?;
+        self.line(("Next hop", "Next_hop"), hop.to_string(), "");
+        if let Some(vlan) = device.interface().vlan {
+            self.line(("VLAN", "VLAN"), vlan, "");
+            self.line(("VLAN priority", "PCP"), settings.flags.pcp, "");
+        }
+        let tclass = agreement.tclass;
+        let ecn = ["Not-ECT", "ECT(1)", "ECT(0)", "CE"][usize::from(tclass & 3)];
+        let origin = match (&agreement.peer, settings.tclass) {
+            (Peer::Xroce(hello), None) if hello.tclass.is_some() => ", the peer's choice".into(),
+            (Peer::Xroce(hello), Some(ours)) => hello
+                .tclass
+                .filter(|theirs| *theirs != ours)
+                .map_or(String::new(), |theirs| format!("; the peer uses {theirs}")),
+            _ => String::new(),
+        };
+        self.line(
+            ("Traffic class", "Traffic_class"),
+            tclass,
+            &format!(" (DSCP {}, {ecn}){origin}", tclass >> 2),
+        );
+        let peer = match &agreement.peer {
+            Peer::Perftest { version } => format!("perftest {version}"),
+            Peer::Xroce(hello) => format!("xroce {}", hello.version.escape_debug()),
+        };
+        self.line(("Peer", "Peer"), peer, "");
+        Ok(())
+    }
+
+    fn address_lines(&mut self, settings: &Settings, endpoint: &Endpoint) -> Result<()> {
+        let describe = |side: &str, key: &Key| {
+            let Gid(gid) = key.gid;
+            let mut line = format!(
+                " {side} address: LID 0000 QPN {:#06x} PSN {:#06x}",
+                key.qpn.get(),
+                key.psn.get()
+            );
+            if settings.fetches() {
+                line += &format!(" OUT {:#04x}", key.out_reads);
+            }
+            if settings.test.verb != Verb::Send {
+                line += &format!(" RKey {:#08x} VAddr {:#016x}", key.buffer.rkey, key.buffer.addr);
+            }
+            format!("{line}\n GID: {}", gid.map(|byte| format!("{byte:02}")).join(":"))
+        };
+        let as_json = |key: &Key| json!({ "qpn": key.qpn.get(), "psn": key.psn.get(), "gid": key.gid.to_string() });
+        let connections = &endpoint.connections;
+        let mut lines: Vec<_> =
+            connections.iter().map(|connection| describe("local", &connection.local)).collect();
+        lines.extend(connections.iter().map(|connection| describe("remote", &connection.remote)));
+        for connection in connections {
+            let network = *connection.destination.context("a QP is not connected")?.path.network();
+            let label = network.source.ipv4().is_none().then_some(network.flow_label);
+            let shown = label.map_or(String::new(), |label| format!(" flow label {label:#07x}"));
+            lines.push(format!(
+                " entropy: QPN {:#06x} UDP source port {}{shown}",
+                connection.local.qpn.get(),
+                network.source_port
+            ));
+            self.qps.push(json!({
+                "local": as_json(&connection.local),
+                "remote": as_json(&connection.remote),
+                "udp_source_port": network.source_port,
+                "flow_label": label,
+            }));
+        }
+        self.addresses = lines.join("\n");
+        Ok(())
+    }
+}

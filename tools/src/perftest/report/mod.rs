@@ -1,0 +1,227 @@
+//! What a test prints and saves.
+
+mod banner;
+mod counters;
+mod progress;
+mod row;
+
+use std::collections::BTreeMap;
+use std::fs::{self, OpenOptions};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow};
+use serde_json::{Value, json};
+use xroce_nic::{CaptureReport, Counters, Device};
+
+pub use progress::Progress;
+pub use row::Row;
+
+use super::diagnosis::Stop;
+use super::settings::Settings;
+use super::setup::Agreement;
+use super::workload::Endpoint;
+use crate::console::{Console, FORMAT_VERSION};
+use banner::Banner;
+use row::{CpuTimes, Layout};
+
+const RULE: &str =
+    "---------------------------------------------------------------------------------------";
+
+pub struct Report {
+    pub console: Console,
+    settings: Settings,
+    layout: Layout,
+    /// The JSON document so far.
+    document: Value,
+    file: Option<PathBuf>,
+    /// The ends have connected.
+    begun: bool,
+    rows: usize,
+    cpu: Option<CpuTimes>,
+    /// The first thing that went wrong without stopping the test.
+    failure: Option<anyhow::Error>,
+}
+
+impl Report {
+    pub fn new(settings: &Settings, console: Console) -> Result<Self> {
+        let flags = &settings.flags;
+        let file =
+            flags.out_json_file.clone().or(flags.out_json.then(|| "perftest_out.json".into()));
+        if let Some(path) = &file {
+            // Find out now, but leave an earlier run's results until there are new ones.
+            OpenOptions::new()
+                .create(true)
+                .append(true)
+                .open(path)
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let document = json!({
+            "format_version": FORMAT_VERSION,
+            "xroce_version": env!("CARGO_PKG_VERSION"),
+            "status": "running",
+            "error": null,
+            "test_info": null,
+            "qps": [],
+            "results": [],
+            "counters": null,
+        });
+        let (layout, settings) = (Layout::new(settings), settings.clone());
+        Ok(Self {
+            console,
+            settings,
+            layout,
+            document,
+            file,
+            begun: false,
+            rows: 0,
+            cpu: None,
+            failure: None,
+        })
+    }
+
+    fn has_table(&self) -> bool {
+        !self.settings.flags.json && self.settings.flags.output.is_none()
+    }
+
+    fn print(&self, text: impl std::fmt::Display) -> Result<()> {
+        Ok(if self.has_table() { self.console.result(text) } else { Ok(()) }?)
+    }
+
+    /// Says what is about to run.
+    pub fn begin(
+        &mut self,
+        settings: &Settings,
+        device: &mut Device,
+        endpoint: &Endpoint,
+        agreement: &Agreement,
+    ) -> Result<()> {
+        let banner = Banner::new(settings, device, endpoint, agreement)?;
+        self.print(format_args!(
+            "{RULE}\n{}\n{RULE}\n{}\n{RULE}",
+            banner.settings, banner.addresses
+        ))?;
+        (self.document["test_info"], self.document["qps"]) =
+            (banner.info.into(), banner.qps.into());
+        (self.settings, self.begun) = (settings.clone(), true);
+        self.save()
+    }
+
+    /// Notes that a row's traffic begins.
+    pub fn start_row(&mut self) {
+        self.cpu = self.settings.flags.cpu_util.then(CpuTimes::read).flatten();
+    }
+
+    pub fn row(&mut self, mut row: Row) -> Result<()> {
+        row.cpu = self.cpu.zip(CpuTimes::read()).map(|(before, now)| now.busy_since(before));
+        self.start_row();
+        let (layout, flags) = (&self.layout, &self.settings.flags);
+        if let Some(samples) = layout.samples(&row) {
+            self.print(format_args!("{samples}\n{RULE}\n{}", layout.header()))?;
+        } else if self.rows == 0 || flags.report_both {
+            self.print(layout.header())?;
+        }
+        self.print(layout.line(&row))?;
+        for (name, one_way) in row.directions().into_iter().flatten().filter(|_| flags.report_both)
+        {
+            self.print(format_args!(
+                "{RULE}\n\n {name} results: \n{RULE}\n{}\n{}",
+                layout.header(),
+                layout.line(&one_way)
+            ))?;
+        }
+        if let Some(what) = flags.output {
+            self.console.result(format_args!("{:.6}", layout.number(&row, what)))?;
+        }
+        self.rows += 1;
+        self.remark(&row);
+        if let Some(results) = self.document["results"].as_array_mut() {
+            results.push(self.layout.json(&row, self.settings.flags.verify_data));
+        }
+        self.save()
+    }
+
+    /// Says what a row's numbers do not show.
+    fn remark(&mut self, row: &Row) {
+        if row.partial && !self.settings.flags.infinite {
+            self.console.warn("the last row covers only the traffic until the test stopped");
+        }
+        if let Some((posted, landed)) =
+            row.delivery.filter(|(posted, landed)| (1..*posted).contains(landed))
+        {
+            self.console.warn(format_args!(
+                "{} of {posted} messages of {} bytes were lost. A sender's rate counts them all",
+                posted - landed,
+                row.size()
+            ));
+        }
+        if !row.partial {
+            self.failure = self.failure.take().or(self.layout.check_limits(row).err());
+        }
+    }
+
+    /// Takes what is known only when the test has ended.
+    pub fn end(
+        &mut self,
+        ours: Counters,
+        theirs: Option<BTreeMap<String, u64>>,
+        capture: Option<CaptureReport>,
+    ) {
+        if self.rows > 0 {
+            self.failure = self.failure.take().or(self.print(RULE).err());
+        }
+        if self.begun && self.has_table() {
+            self.console.note(counters::table(&ours, theirs.as_ref()));
+        }
+        self.document["counters"] = counters::json(&ours, theirs.as_ref());
+        if let Some((CaptureReport { written, missed, error, .. }, path)) =
+            capture.zip(self.settings.flags.pcap.as_ref())
+        {
+            let path = path.display().to_string();
+            self.console
+                .note(format_args!("Captured {written} frames to {path}, and missed {missed}"));
+            if missed > 0 && error.is_none() {
+                self.console.warn("the disk could not keep up with the capture: write it to /dev/shm, or use --rate_limit");
+            }
+            self.document["capture"] =
+                json!({ "file": path, "written": written, "missed": missed });
+            self.failure = self
+                .failure
+                .take()
+                .or(error.map(|error| anyhow!("the capture {path} is incomplete: {error}")));
+        }
+    }
+
+    fn save(&self) -> Result<()> {
+        let Some(path) = &self.file else { return Ok(()) };
+        // A pipe or a terminal cannot be rewritten, so it gets only the finished document.
+        let (regular, empty) =
+            fs::metadata(path).map_or((true, true), |file| (file.is_file(), file.len() == 0));
+        if (self.begun || empty) && (regular || self.document["status"] != "running") {
+            fs::write(path, format!("{:#}\n", self.document))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        Ok(())
+    }
+
+    /// Completes the JSON document, and returns the test's verdict.
+    pub fn finish(mut self, outcome: Result<()>) -> Result<()> {
+        let outcome = outcome.and_then(|()| self.failure.take().map_or(Ok(()), Err));
+        let error = outcome.as_ref().err();
+        self.document["status"] = json!(match error.map(|error| error.downcast_ref()) {
+            None => "complete",
+            Some(Some(Stop::Interrupted)) => "interrupted",
+            Some(_) => "failed",
+        });
+        self.document["error"] = json!(error.map(|error| format!("{error:#}")));
+        let verified = self.document["results"].as_array().into_iter().flatten();
+        let verified: u64 = verified.filter_map(|row| row["verified_bytes"].as_u64()).sum();
+        if verified > 0 && outcome.is_ok() {
+            self.console.note(format_args!("Verified {verified} bytes: all correct"));
+        }
+        let saved = self.save();
+        if self.settings.flags.json {
+            self.console.result(format_args!("{:#}", self.document))?;
+        }
+        outcome.and(saved)
+    }
+}

@@ -1,0 +1,234 @@
+//! From the command line to connected QPs.
+
+use std::fs::File;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result, bail, ensure};
+use rand::SeedableRng;
+use rand::rngs::ChaCha8Rng;
+use xroce_nic::host::Interface;
+use xroce_nic::{Capture, Device, DeviceConfig, Error, Mtu, PathConfig};
+
+use super::diagnosis::Stop;
+use super::driver::Driver;
+use super::peer::{self, Channel, Hello, Listener, Opening, PATIENCE};
+use super::settings::Settings;
+use super::workload::Endpoint;
+use crate::console::{Console, Usage};
+
+/// Who the peer is.
+#[derive(Debug)]
+pub enum Peer {
+    Perftest { version: String },
+    Xroce(Hello),
+}
+
+/// What the two ends have agreed on.
+#[derive(Debug)]
+pub struct Agreement {
+    pub peer: Peer,
+    pub opening: Opening,
+    /// Our address.
+    pub address: IpAddr,
+    /// The route to the peer's address may still change it.
+    address_open: bool,
+    pub tclass: u8,
+}
+
+/// Opens the device and meets the peer. Returns perftest's version, if the peer is perftest.
+pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Option<String>)> {
+    let flags = &settings.flags;
+    // Listening first lets a client connect while the device is still being opened.
+    let listener = flags.host.is_none().then(|| Listener::open(flags)).transpose()?;
+    let device =
+        flags.device.as_ref().map(|name| open_device(name, settings, console)).transpose()?;
+    let (channel, version) = match (&listener, &flags.host) {
+        (Some(listener), _) => accept(listener, settings, console)?,
+        (_, host) => {
+            let mut channel =
+                Channel::new(peer::connect(host.as_deref().unwrap_or_default(), flags)?, true);
+            let version = peer::greet(&mut channel)?;
+            (channel, version)
+        }
+    };
+    let device = match device {
+        Some(device) => device,
+        None => {
+            let interface =
+                Interface::with_address(channel.addresses()?.0)?.filter(|found| found.ethernet);
+            let interface =
+                interface.context("the handshake uses no Ethernet interface: name one with -d")?;
+            open_device(&interface.name, settings, console)?
+        }
+    };
+    Ok((Driver::new(device, channel), version))
+}
+
+/// Waits for a client that speaks perftest's handshake.
+fn accept(
+    listener: &Listener,
+    settings: &Settings,
+    console: Console,
+) -> Result<(Channel, Option<String>)> {
+    console.note(format_args!("Waiting for a client on TCP port {}", settings.flags.port));
+    loop {
+        let mut channel = Channel::new(listener.accept()?, false);
+        match peer::greet(&mut channel) {
+            Ok(version) => return Ok((channel, version)),
+            Err(error) if matches!(error.downcast_ref(), Some(Stop::Interrupted)) => {
+                return Err(error);
+            }
+            Err(error) => console.warn(format_args!("ignored a connection: {error}")),
+        }
+    }
+}
+
+/// Opens the device, and finds at once whatever in the flags does not suit it.
+fn open_device(name: &str, settings: &Settings, console: Console) -> Result<Device> {
+    let flags = &settings.flags;
+    let mut config = DeviceConfig::new(name);
+    config.datapath = flags.datapath;
+    let mut device = Device::open(&config)?;
+    own_address(&device, settings, None)?;
+    let (mtu, lowered) = (device.mtu(), device.datapath().mtu_lowered.clone());
+    match (flags.mtu, lowered) {
+        (Some(asked), _) if asked <= mtu => {}
+        (_, Some(reason)) => console.warn(format_args!("the RoCE MTU is lowered to {mtu}: {reason}")),
+        (Some(asked), None) => console.warn(format_args!(
+            "the RoCE MTU is lowered to {mtu}: {name} has MTU {}. For {asked}, use `ip link set {name} mtu {}`",
+            device.interface().mtu,
+            asked.bytes() + Mtu::OVERHEAD
+        )),
+        (None, None) => {}
+    }
+    if flags.pcp != 0 && device.interface().vlan.is_none() {
+        console.warn(format_args!("-S sets the priority in a VLAN tag, and {name} has none: name a VLAN device with -d, or use --dscp"));
+    }
+    device.roce_conflict().into_iter().for_each(|conflict| console.warn(conflict));
+    if let Some(path) = &flags.pcap {
+        let capture = File::create(path).and_then(|file| Capture::start(file, device.epoch()));
+        device.set_capture(Some(
+            capture.with_context(|| format!("cannot write the capture {}", path.display()))?,
+        ));
+    }
+    Ok(device)
+}
+
+/// Our address before the peer's is known: the one asked for, or else the one that the route to
+/// the peer gave the handshake, or else the first.
+fn own_address(
+    device: &Device,
+    settings: &Settings,
+    handshake: Option<IpAddr>,
+) -> Result<IpAddr, Error> {
+    let (gids, ipv6) = (device.gids(), settings.flags.ipv6);
+    let routed = handshake
+        .filter(|address| gids.index_of(*address).is_some() && (address.is_ipv6() || !ipv6));
+    match (settings.flags.gid_index, routed) {
+        (Some(index), _) => gids.get(index),
+        (_, Some(address)) => Ok(address),
+        _ => gids.first(ipv6).or_else(|error| if ipv6 { Err(error) } else { gids.first(true) }),
+    }
+}
+
+/// Runs the opening, and with another xroce compares and shares flags.
+pub fn agree(
+    driver: &mut Driver,
+    version: Option<String>,
+    settings: &mut Settings,
+    console: Console,
+) -> Result<Agreement> {
+    let Driver { device, channel, .. } = driver;
+    let mtu = settings.flags.mtu.map_or(device.mtu(), |asked| asked.min(device.mtu()));
+    let opening = peer::open(channel, version.as_deref(), mtu, settings)?;
+    settings.fit_to(opening.mtu).into_iter().for_each(|warning| console.warn(warning));
+    let handshake = channel.addresses()?.0;
+    let mut address = own_address(device, settings, Some(handshake))?;
+    let hello = Hello::new(settings, device.window(None), address);
+    let mut tclass = settings.tclass;
+    let peer = match version {
+        Some(_) if settings.flags.verify_data => {
+            bail!(Usage(
+                "--verify-data needs xroce at both ends, and the peer is perftest: leave it out"
+                    .into()
+            ))
+        }
+        Some(version) => Peer::Perftest { version },
+        None => {
+            let theirs = channel.exchange(&serde_json::to_vec(&hello)?, PATIENCE)?;
+            let theirs: Hello =
+                serde_json::from_slice(&theirs).context("the peer's greeting is damaged")?;
+            theirs.check(settings)?;
+            settings.flags.verify_data |= theirs.verify_data;
+            tclass = tclass.or(theirs.tclass);
+            let undecided =
+                !hello.address_chosen && (theirs.address_chosen || address != handshake);
+            if let Some(destination) = theirs.address.filter(|_| undecided) {
+                address = device.source_for(destination).unwrap_or(address);
+            }
+            Peer::Xroce(theirs)
+        }
+    };
+    // The server hears the client's address before it must tell its own.
+    let address_open = !hello.address_chosen && !settings.is_client();
+    Ok(Agreement { peer, opening, address, address_open, tclass: tclass.unwrap_or(0) })
+}
+
+/// Makes the QPs, with first PSNs that differ from run to run.
+pub fn create_endpoint(
+    driver: &mut Driver,
+    agreement: &Agreement,
+    settings: &Settings,
+) -> Result<Endpoint> {
+    let mut rng = ChaCha8Rng::seed_from_u64(driver.device.epoch().as_nanos() as u64);
+    Endpoint::new(settings, agreement.opening.page, &mut driver.device, &mut rng)
+}
+
+/// Exchanges the key of each QP, and connects it.
+pub fn connect(
+    driver: &mut Driver,
+    endpoint: &mut Endpoint,
+    agreement: &mut Agreement,
+    settings: &Settings,
+) -> Result<()> {
+    for index in 0..settings.qps() {
+        let connection = &mut endpoint.connections[index];
+        connection.local.gid = agreement.address.into();
+        let key = peer::encode_key(&connection.local);
+        if settings.is_client() {
+            driver.channel.send(&key);
+        }
+        connection.remote = peer::decode_key(&driver.receive(key.len())?)?;
+        let destination = connection.remote.gid.ip();
+        ensure!(
+            !destination.is_unspecified(),
+            "the peer's GID is empty: give it a RoCEv2 GID with -x"
+        );
+        if std::mem::take(&mut agreement.address_open) {
+            agreement.address = driver.device.source_for(destination).unwrap_or(agreement.address);
+        }
+        if !settings.is_client() {
+            connection.local.gid = agreement.address.into();
+            driver.channel.send(&peer::encode_key(&connection.local));
+        }
+
+        let mut config =
+            PathConfig::between(connection.local.qpn, connection.remote.qpn, destination);
+        config.flow = settings.flow(index, connection.local.qpn, connection.remote.qpn);
+        (config.source, config.traffic_class) = (Some(agreement.address), agreement.tclass);
+        (config.pcp, config.hop_limit) = (settings.flags.pcp, settings.flags.hop_limit);
+        let path = driver.device.path(&config)?;
+        let window = match &agreement.peer {
+            Peer::Xroce(Hello { window: Some(theirs @ 1..), .. }) => *theirs,
+            _ => u32::MAX,
+        };
+        let window = window.min(driver.device.window(Some(&path)));
+        endpoint.connect(
+            index,
+            (path, agreement.opening.mtu, window),
+            settings,
+            &mut driver.device,
+        )?;
+    }
+    Ok(())
+}
