@@ -1,0 +1,11 @@
+//! Engines in virtual time: against each other over a faulty wire, and against scripted packets.
+
+mod access;
+mod flow;
+mod properties;
+mod requester;
+mod responder;
+mod rig;
+mod script;
+mod unreliable;
+mod verbs;
