@@ -1,5 +1,6 @@
 //! What a QP needs from the NIC around it.
 
+use crate::path::Payload;
 use crate::wire::Frame;
 use crate::{Completion, Qpn, Receive, Sge};
 
@@ -98,18 +99,15 @@ fn walk(
     if done == len { Ok(()) } else { Err(MemoryFault) }
 }
 
-/// Fills `out` from `offset` of a gather list.
+/// Appends `len` bytes from `offset` of a gather list to `out`.
 #[inline]
 pub(crate) fn gather(
     host: &mut impl Host,
-    pd: PdId,
-    sges: &[Sge],
-    offset: usize,
-    out: &mut [u8],
+    (pd, sges): (PdId, &[Sge]),
+    (offset, len): (usize, usize),
+    out: &mut Payload<'_, '_>,
 ) -> Result<(), MemoryFault> {
-    walk(host, (pd, Access::empty()), sges, offset, out.len(), |at, memory| {
-        out[at..at + memory.len()].copy_from_slice(memory);
-    })
+    walk(host, (pd, Access::empty()), sges, offset, len, |_, memory| out.append(memory))
 }
 
 /// Copies `data` to `offset` of a scatter list.

@@ -126,51 +126,52 @@ impl Path {
         self.template[6..12].copy_from_slice(&source.0);
     }
 
-    /// Builds a frame and returns its length. `fill` is called with the offset in the payload
-    /// and the room for each piece of it. The ICRC is taken over the copy, so it is right even
-    /// if the source changes meanwhile.
+    /// Builds a frame and returns its length. `fill` appends the `payload_len` bytes of payload.
+    /// The ICRC is taken over the copy, so it is right even if the source changes meanwhile.
     ///
     /// # Panics
     /// If `frame` is too short.
     #[inline]
-    pub fn build<E>(
+    pub(crate) fn build<E>(
         &self,
         frame: &mut FrameMut<'_>,
         headers: &Headers,
         payload_len: usize,
-        mut fill: impl FnMut(usize, &mut [u8]) -> Result<(), E>,
+        fill: impl FnOnce(&mut Payload<'_, '_>) -> Result<(), E>,
     ) -> Result<usize, E> {
         let (ip, bth) = (usize::from(self.ip), usize::from(self.bth));
         let pad = payload_len.wrapping_neg() & 3;
         let head = frame.head();
         head[..net::MAX_LEN].copy_from_slice(&self.template);
-        let payload = bth + headers.emit(pad, &mut head[bth..]);
-        let icrc_at = payload + payload_len + pad;
+        let at = bth + headers.emit(pad, &mut head[bth..]);
+        let icrc_at = at + payload_len + pad;
         Self::set_lengths(&mut head[ip..bth], icrc_at + icrc::LEN - ip);
 
-        let mut offset = 0;
-        for part in frame.parts(payload..payload + payload_len) {
-            if !part.is_empty() {
-                fill(offset, part)?;
-                offset += part.len();
-            }
-        }
-        if pad > 0 {
-            // A reused buffer holds older traffic.
-            frame.write(payload + payload_len, &[0; 3][..pad]);
-        }
-        let built = frame.filled(icrc_at);
         let after_bth = bth + size_of_val(&headers.bth);
-        let icrc = icrc::compute(&built.parts()[0][ip..after_bth], built.slice(after_bth..icrc_at));
+        let icrc_up_to = |frame: &FrameMut<'_>, end| {
+            let built = frame.filled(end);
+            icrc::compute(&built.parts()[0][ip..after_bth], built.slice(after_bth..end))
+        };
+        let crc = (payload_len > icrc::SHORT).then(|| icrc_up_to(frame, at));
+        let mut payload = Payload { frame, at, crc };
+        fill(&mut payload)?;
+        // A reused buffer holds older traffic.
+        if pad > 0 {
+            payload.append(&[0; 3][..pad]);
+        }
+        let icrc = payload.crc.unwrap_or_else(|| icrc_up_to(frame, icrc_at));
         frame.write(icrc_at, &icrc.to_le_bytes());
         Ok(icrc_at + icrc::LEN)
     }
 
     /// Builds a frame whose payload is at hand, and returns its length.
+    ///
+    /// # Panics
+    /// If `frame` is too short.
     #[inline]
     pub fn build_with(&self, frame: &mut FrameMut<'_>, headers: &Headers, payload: &[u8]) -> usize {
-        let Ok(len) = self.build(frame, headers, payload.len(), |offset, part| {
-            part.copy_from_slice(&payload[offset..offset + part.len()]);
+        let Ok(len) = self.build(frame, headers, payload.len(), |out| {
+            out.append(payload);
             Ok::<_, std::convert::Infallible>(())
         });
         len
@@ -189,6 +190,30 @@ impl Path {
             ipv4.checksum = ipv4.sum().into();
         } else if let Ok(ipv6) = Ipv6::mut_from_bytes(ip) {
             ipv6.payload_len = udp_len.into();
+        }
+    }
+}
+
+/// The payload of a frame that is being built.
+pub(crate) struct Payload<'a, 'b> {
+    frame: &'a mut FrameMut<'b>,
+    at: usize,
+    /// The ICRC so far, unless the packet is short enough to take it in one go at the end.
+    crc: Option<u32>,
+}
+
+impl Payload<'_, '_> {
+    #[inline]
+    pub fn append(&mut self, mut bytes: &[u8]) {
+        let range = self.at..self.at + bytes.len();
+        self.at = range.end;
+        for part in self.frame.parts(range).into_iter().filter(|part| !part.is_empty()) {
+            let from;
+            (from, bytes) = bytes.split_at(part.len());
+            match &mut self.crc {
+                Some(crc) => *crc = xroce_crc::copy(*crc, part, from),
+                None => part.copy_from_slice(from),
+            }
         }
     }
 }

@@ -42,8 +42,8 @@ pub(crate) fn build(
     let (start, len) = (context.mtu.offset(index) as usize, context.mtu.payload(len, index));
     match context.sq.data(position) {
         Data::Inline(bytes) => Ok(path.build_with(frame, headers, &bytes[start..start + len])),
-        Data::List(sges) => path.build(frame, headers, len, |offset, part| {
-            gather(host, context.config.pd, sges, start + offset, part)
+        Data::List(sges) => path.build(frame, headers, len, |out| {
+            gather(host, (context.config.pd, sges), (start, len), out)
         }),
     }
 }

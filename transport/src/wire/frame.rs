@@ -62,7 +62,10 @@ impl<'a> Frame<'a> {
     pub fn copy_to(&self, out: &mut [u8]) {
         let (head, tail) = out.split_at_mut(self.head.len());
         head.copy_from_slice(self.head);
-        tail.copy_from_slice(self.tail);
+        // Most frames are in one piece, and even an empty copy is a call.
+        if !(tail.is_empty() && self.tail.is_empty()) {
+            tail.copy_from_slice(self.tail);
+        }
     }
 
     /// The bytes in one piece.
@@ -114,6 +117,10 @@ impl<'a> FrameMut<'a> {
     /// Copies `bytes` to offset `at`.
     #[inline]
     pub fn write(&mut self, at: usize, bytes: &[u8]) {
+        // The usual case, in which a known length needs no call.
+        if let Some(room) = self.head.get_mut(at..at + bytes.len()) {
+            return room.copy_from_slice(bytes);
+        }
         let [head, tail] = self.parts(at..at + bytes.len());
         let (first, second) = bytes.split_at(head.len());
         head.copy_from_slice(first);

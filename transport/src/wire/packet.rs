@@ -98,7 +98,10 @@ impl<'a> Datagram<'a> {
         let Bounds { ip, bth, end, .. } = self.bounds;
         let [head, _] = self.frame.parts();
         let mut stored = [0; icrc::LEN];
-        self.frame.slice(end - icrc::LEN..end).copy_to(&mut stored);
+        match head.get(end - icrc::LEN..end) {
+            Some(bytes) => stored.copy_from_slice(bytes),
+            None => self.frame.slice(end - icrc::LEN..end).copy_to(&mut stored),
+        }
         let rest = self.frame.slice(bth + BTH_LEN..end - icrc::LEN);
         icrc::compute(&head[ip..bth + BTH_LEN], rest) == u32::from_le_bytes(stored)
     }
