@@ -15,16 +15,22 @@ struct xdp_md {
     u32 data, data_end, data_meta, ingress_ifindex, rx_queue_index;
 };
 enum { XDP_PASS = 2 };
-enum { BPF_MAP_TYPE_HASH = 1, BPF_MAP_TYPE_XSKMAP = 17 };
+enum { BPF_MAP_TYPE_ARRAY = 2, BPF_MAP_TYPE_XSKMAP = 17 };
 static void *(*const bpf_map_lookup_elem)(void *map, const void *key) = (void *)1;
 static long (*const bpf_redirect_map)(void *map, u64 key, u64 fallback) = (void *)51;
 
 enum { ETH_LEN = 14, TAG_LEN = 4, IPV4_LEN = 20, IPV6_LEN = 40, UDP_LEN = 8, BTH_LEN = 12 };
 enum { TYPE_IPV4 = 0x0800, TYPE_VLAN = 0x8100, TYPE_IPV6 = 0x86dd };
-enum { PROTOCOL_UDP = 17, ROCE_PORT = 4791, MAX_ADDRESSES = 1024 };
+enum { PROTOCOL_UDP = 17, ROCE_PORT = 4791, MAX_ADDRESSES = 255 };
 
-struct gid {
+union gid {
     u8 bytes[16];
+    u64 words[2];
+};
+
+// A search of the first few is faster than hashing. A zero ends the list.
+struct address_list {
+    union gid gids[MAX_ADDRESSES + 1];
 };
 
 // The loader sets these. A VLAN of 0 means none.
@@ -33,10 +39,10 @@ const volatile u32 qpn_block = 0;
 
 // A map's attributes are spelled as types: a number n is a pointer to an array of n.
 struct {
-    int (*type)[BPF_MAP_TYPE_HASH];
-    int (*max_entries)[MAX_ADDRESSES];
-    struct gid *key;
-    u8 *value;
+    int (*type)[BPF_MAP_TYPE_ARRAY];
+    int (*max_entries)[1];
+    u32 *key;
+    struct address_list *value;
 } addresses SECTION(".maps");
 
 // One socket for each receive queue. The loader sets the size.
@@ -52,7 +58,7 @@ static inline u16 be16(const u8 *bytes) {
 }
 
 // Finds the UDP header and the destination address, or returns 0.
-static inline const u8 *find_udp(const u8 *ip, const u8 *end, u16 type, struct gid *destination) {
+static inline const u8 *find_udp(const u8 *ip, const u8 *end, u16 type, union gid *destination) {
     if (type == TYPE_IPV4 && ip + IPV4_LEN <= end) {
         // RoCE has neither options nor fragments.
         if (ip[0] != 0x45 || (be16(ip + 6) & 0x3fff) || ip[9] != PROTOCOL_UDP) {
@@ -65,6 +71,21 @@ static inline const u8 *find_udp(const u8 *ip, const u8 *end, u16 type, struct g
     if (type == TYPE_IPV6 && ip + IPV6_LEN <= end && ip[6] == PROTOCOL_UDP) {
         __builtin_memcpy(destination->bytes, ip + 24, 16);
         return ip + IPV6_LEN;
+    }
+    return 0;
+}
+
+static inline int is_ours(const union gid *address) {
+    const u32 only = 0;
+    const struct address_list *list = bpf_map_lookup_elem(&addresses, &only);
+    for (int index = 0; list && index < MAX_ADDRESSES; index++) {
+        const u64 *words = list->gids[index].words;
+        if (!(words[0] | words[1])) {
+            break;
+        }
+        if (words[0] == address->words[0] && words[1] == address->words[1]) {
+            return 1;
+        }
     }
     return 0;
 }
@@ -87,13 +108,13 @@ int xroce_filter(const struct xdp_md *context) {
         type = be16(ip + 2);
         ip += TAG_LEN;
     }
-    struct gid destination = {0};
+    union gid destination = {0};
     const u8 *udp = find_udp(ip, end, type, &destination);
     if (!udp || udp + UDP_LEN + BTH_LEN > end || be16(udp + 2) != ROCE_PORT) {
         return XDP_PASS;
     }
     // The top byte of the destination QP says which process owns it.
-    if (udp[UDP_LEN + 5] != qpn_block || !bpf_map_lookup_elem(&addresses, &destination)) {
+    if (udp[UDP_LEN + 5] != qpn_block || !is_ours(&destination)) {
         return XDP_PASS;
     }
     return (int)bpf_redirect_map(&sockets, context->rx_queue_index, XDP_PASS);

@@ -4,12 +4,14 @@ use std::error::Error;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
-use aya::maps::{HashMap, MapData, XskMap};
+use aya::maps::{Array, MapData, XskMap};
 use aya::programs::{TestRun, TestRunOptions, Xdp};
 use aya::{Ebpf, EbpfLoader};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/filter.o"));
 const PROGRAM: &str = "xroce_filter";
+/// As in the filter's source.
+const MAX_ADDRESSES: usize = 255;
 
 /// Which packets the filter takes, beside their addresses.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +36,7 @@ pub struct Filter {
     // First, so that it is detached before anything else goes.
     link: Option<OwnedFd>,
     ebpf: Ebpf,
-    addresses: HashMap<MapData, [u8; 16], u8>,
+    addresses: Array<MapData, [[u8; 16]; MAX_ADDRESSES + 1]>,
     sockets: XskMap<MapData>,
 }
 
@@ -76,11 +78,12 @@ impl Filter {
 
     /// Takes packets for these addresses, given as GIDs, and for no others.
     pub fn set_addresses(&mut self, gids: &[[u8; 16]]) -> io::Result<()> {
-        let known: Vec<_> = self.addresses.keys().collect::<Result<_, _>>().map_err(os_error)?;
-        for gone in known.iter().filter(|gid| !gids.contains(gid)) {
-            self.addresses.remove(gone).map_err(os_error)?;
+        if gids.len() > MAX_ADDRESSES {
+            return Err(io::Error::other(format!("it takes at most {MAX_ADDRESSES} addresses")));
         }
-        gids.iter().try_for_each(|gid| self.addresses.insert(gid, 1, 0).map_err(os_error))
+        let mut list = [[0; 16]; MAX_ADDRESSES + 1];
+        list[..gids.len()].copy_from_slice(gids);
+        self.addresses.set(0, list, 0).map_err(os_error)
     }
 
     /// Sends the packets of receive queue `queue` to an AF_XDP socket.

@@ -268,7 +268,7 @@ impl Device {
         self.engine.set_addresses(WIRE, self.interface.mac, &own);
         self.engine.set_addresses(LOOPBACK, LOOPBACK_MAC, &own);
         if let Some(steering) = &mut self.steering {
-            // Past the filter's 1024 addresses, the old ones keep working.
+            // Past the filter's 255 addresses, the old ones keep working.
             let _ = steering.filter.set_addresses(&own.iter().map(|gid| gid.0).collect::<Vec<_>>());
         }
         for ((source, destination), old) in self.hops.clone() {

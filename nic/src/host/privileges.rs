@@ -11,7 +11,7 @@ pub const NET_ADMIN: Capability = ("CAP_NET_ADMIN", 12);
 pub const NET_RAW: Capability = ("CAP_NET_RAW", 13);
 const IPC_LOCK: Capability = ("CAP_IPC_LOCK", 14);
 pub const BPF: Capability = ("CAP_BPF", 39);
-/// Without it, the verifier refuses a program that compares pointers into a packet.
+/// Without it, a kernel before 6.6 may refuse a program that compares pointers into a packet.
 pub const PERFMON: Capability = ("CAP_PERFMON", 38);
 
 const FIX: &str = "run as root, or `setcap cap_net_raw,cap_net_admin,cap_bpf,cap_perfmon,\

@@ -56,6 +56,9 @@ struct Queue {
     fill: FillQueue,
     tx: TxQueue,
     completions: CompQueue,
+    /// Its receive chunks, which go round in this order, and the one that is filled next.
+    chunks: Vec<FrameDesc>,
+    next: usize,
 }
 
 #[derive(Debug)]
@@ -66,6 +69,8 @@ pub struct XskLink {
     /// The queue that is read first next time.
     next_queue: usize,
     umem: Umem,
+    /// Where the UMEM starts, only to prefetch from.
+    base: usize,
     /// The idle transmit chunks. The last one freed is the first one used, so it is in the cache.
     free: Vec<FrameDesc>,
     descs: [FrameDesc; 2 * BATCH + MAX_PIECES],
@@ -82,6 +87,17 @@ fn os_error(error: impl Error) -> io::Error {
     code.map_or_else(|| io::Error::other(error.to_string()), io::Error::from_raw_os_error)
 }
 
+#[inline]
+fn prefetch(address: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint, and cannot fault.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::without_provenance(address));
+    }
+    let _ = address;
+}
+
 impl XskLink {
     /// Binds a socket to each queue. Frames arrive once a filter steers them there.
     pub fn open(interface: &str, options: Options) -> io::Result<Self> {
@@ -92,6 +108,9 @@ impl XskLink {
         let chunks = NonZeroU32::try_from(options.chunks() as u32).map_err(os_error)?;
         let (umem, mut free) =
             Umem::new(config.map_err(os_error)?, chunks, false).map_err(os_error)?;
+
+        // SAFETY: no ring has the chunk yet.
+        let base = unsafe { umem.data(&free[0]) }.contents().as_ptr().addr() - free[0].addr();
 
         let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
         flags |= if options.zero_copy { BindFlags::XDP_ZEROCOPY } else { BindFlags::XDP_COPY };
@@ -112,7 +131,7 @@ impl XskLink {
             let (mut fill, completions) = rings.ok_or(io::ErrorKind::ResourceBusy)?;
             // SAFETY: these chunks are this UMEM's, and no other ring or list has them.
             unsafe { fill.produce(chunks) };
-            queues.push(Queue { rx, fill, tx, completions });
+            queues.push(Queue { rx, fill, tx, completions, chunks: chunks.into(), next: 0 });
         }
         enlarge_send_buffer(queues[0].tx.fd());
         let descs = [FrameDesc::default(); _];
@@ -122,6 +141,7 @@ impl XskLink {
             queues,
             next_queue: 0,
             umem,
+            base,
             free,
             descs,
             joined,
@@ -141,7 +161,9 @@ impl XskLink {
     }
 
     fn receive_from(&mut self, queue: usize, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
-        let Queue { rx, fill, .. } = &mut self.queues[queue];
+        let Queue { rx, fill, chunks, next, .. } = &mut self.queues[queue];
+        // Another core writes a frame a little before its descriptor, so the two misses overlap.
+        prefetch(self.base.wrapping_add(chunks[*next].addr()));
         // SAFETY: the descriptors are only overwritten, with chunks of this UMEM.
         let mut count = unsafe { rx.consume(&mut self.descs[..max.min(2 * BATCH)]) };
         // The kernel publishes whole frames, so the rest of the last one is there.
@@ -152,6 +174,7 @@ impl XskLink {
                 _ => count += 1,
             }
         }
+        *next = (*next + count) & (chunks.len() - 1);
         let (descs, mut frames) = (&self.descs[..count], 0);
         // SAFETY: the kernel has handed these chunks over, and they go back only further down.
         let bytes = |desc| unsafe { self.umem.data(desc) }.contents();
@@ -167,8 +190,10 @@ impl XskLink {
             }
             frames += 1;
         }
-        // SAFETY: nothing refers to these chunks any more. The ring has room for all of its own.
-        unsafe { fill.produce(descs) };
+        if count > 0 {
+            // SAFETY: nothing refers to these chunks any more. The ring has room for all of its own.
+            unsafe { fill.produce(descs) };
+        }
         if fill.needs_wakeup() {
             // SAFETY: an empty read touches no memory. It only restarts a zero-copy driver.
             unsafe { libc::recv(rx.fd().as_raw_fd(), std::ptr::null_mut(), 0, libc::MSG_DONTWAIT) };
