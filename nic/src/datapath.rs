@@ -237,6 +237,7 @@ impl Target<'_> {
     /// Binds the sockets, with multi-buffer if the MTU needs it and the kernel has it.
     fn bind(&self, datapath: Datapath) -> Result<XskLink, String> {
         let zero_copy = datapath == Datapath::ZeroCopy;
+        let native_virtio = datapath == Datapath::Native && self.driver.name == "virtio_net";
         let limit = self.driver.single_buffer_mtu().unwrap_or(3046);
         let oversize = self.port.mtu > limit;
         let (queues, rx_chunks) = (self.driver.queues, rx_chunks(self.driver));
@@ -248,7 +249,8 @@ impl Target<'_> {
         loop {
             let error = match XskLink::open(&self.port.name, options) {
                 // A zero-copy NIC puts every frame in our buffers, the kernel's too.
-                Ok(_) if zero_copy && oversize && !options.multi_buffer => {
+                // An old virtio accepts XDP at MTUs up to a page, and then drops the long frames.
+                Ok(_) if (zero_copy || native_virtio) && oversize && !options.multi_buffer => {
                     return Err(self.mtu_too_large(limit));
                 }
                 Ok(link) => return Ok(link),

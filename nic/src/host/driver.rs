@@ -75,7 +75,9 @@ impl Driver {
     pub(crate) fn single_buffer_mtu(&self) -> Option<usize> {
         match &*self.name {
             // A page, less XDP's headroom, the kernel's tailroom and the Ethernet header.
-            "veth" | "virtio_net" => Some(3506),
+            "veth" => Some(3506),
+            // The same, less virtio's own header.
+            "virtio_net" => Some(3494),
             "mlx5_core" | "ena" | "bnxt_en" => Some(3498),
             // A 3 KiB buffer, less the Ethernet header, two tags and the FCS.
             "ice" | "i40e" | "ixgbe" | "igb" => Some(3046),
