@@ -229,7 +229,7 @@ impl Run {
 type Owed = [[[VecDeque<usize>; 2]; 2]; 2];
 
 fn check_completions(run: &mut Run, owed: &mut Owed) -> Result<(), TestCaseError> {
-    for host in 0..2 {
+    for (host, owed) in owed.iter_mut().enumerate() {
         for completion in run.net.hosts[host].completions() {
             let id = completion.id as usize;
             let message = run.messages[id];
@@ -238,7 +238,7 @@ fn check_completions(run: &mut Run, owed: &mut Owed) -> Result<(), TestCaseError
                 (Status::Success, run.qps[message.qp][host])
             );
             prop_assert_eq!(
-                owed[host][message.qp][usize::from(completion.kind.is_receive())].pop_front(),
+                owed[message.qp][usize::from(completion.kind.is_receive())].pop_front(),
                 Some(id)
             );
             prop_assert!(run.has_arrived(id), "message {} completed before it arrived", id);

@@ -1,0 +1,195 @@
+//! Our parser and builder on other people's frames, and other people's decoder on ours.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use pcap_file::pcap::PcapReader;
+use serde_json::{Value, json};
+use xroce_transport::wire::{Datagram, FrameMut, MAX_FRAME};
+use xroce_transport::{PortId, wire::Verb};
+
+use crate::rig::{Lab, XROCE, decode, project, run};
+
+const SHARED: &str = "../shared/captures beside the project";
+
+fn shared(name: &str) -> PathBuf {
+    project().join("../shared/captures").join(name)
+}
+
+/// Every capture but the one whose frames are broken on purpose.
+fn captures() -> Vec<PathBuf> {
+    let files = ["public", "soft-roce"]
+        .into_iter()
+        .flat_map(|folder| fs::read_dir(shared(folder)).unwrap());
+    let files = files.map(|entry| entry.unwrap().path());
+    files
+        .filter(|path| {
+            path.extension().is_some_and(|end| end == "pcap") && !path.ends_with("srv6-usid.pcap")
+        })
+        .collect()
+}
+
+fn has_tshark() -> bool {
+    run("command -v tshark").status == Some(0)
+}
+
+/// Some fields of the frames that match a filter, by tshark. Left to itself it takes short SENDs
+/// for RPC, and objects to RoCEv2's zero UDP checksum on IPv6, from Soft-RoCE as from us.
+fn tshark(path: &Path, filter: &str, fields: &[&str]) -> Vec<Vec<String>> {
+    let output = run(&format!(
+        "tshark -r {} --disable-protocol rpcordma -o udp.ignore_ipv6_zero_checksum:TRUE \
+         -o ip.check_checksum:TRUE -Y '{filter}' -T fields -e {}",
+        path.display(),
+        fields.join(" -e ")
+    ));
+    output.ok().stdout.lines().map(|line| line.split('\t').map(String::from).collect()).collect()
+}
+
+#[test]
+fn every_captured_rocev2_frame_has_a_good_icrc() {
+    require!(shared("").exists(), SHARED);
+    let mut total = 0;
+    for path in captures() {
+        let mut expected = Vec::new();
+        let mut reader = PcapReader::new(File::open(&path).unwrap()).unwrap();
+        while let Some(packet) = reader.next_raw_packet() {
+            // etherparse says which frames are RoCEv2, so that none can be overlooked.
+            let packet = packet.unwrap();
+            let transport = etherparse::SlicedPacket::from_ethernet(&packet.data)
+                .ok()
+                .and_then(|frame| frame.transport);
+            let roce = matches!(transport, Some(etherparse::TransportSlice::Udp(udp)) if udp.destination_port() == 4791);
+            expected.push(if roce { "ok" } else { "none" });
+            total += usize::from(roce);
+        }
+        let frames = decode(&path);
+        assert_eq!(
+            frames.iter().map(|frame| frame["icrc"].clone()).collect::<Vec<_>>(),
+            expected,
+            "{path:?}"
+        );
+        assert!(frames.iter().all(|frame| frame.get("problem").is_none()), "{path:?}");
+    }
+    assert!(total > 1500, "only {total} frames");
+}
+
+#[test]
+fn we_build_the_same_bytes_as_the_captured_senders() {
+    require!(shared("").exists(), SHARED);
+    let mut verbs = Vec::new();
+    for path in captures() {
+        let mut reader = PcapReader::new(File::open(&path).unwrap()).unwrap();
+        while let Some(packet) = reader.next_raw_packet() {
+            let theirs = packet.unwrap().data;
+            let Ok(datagram) = Datagram::parse(theirs[..].into()) else { continue };
+            let (packet, mut ours) = (datagram.packet().unwrap(), [0; MAX_FRAME]);
+            let way = xroce_transport::Path::new(PortId(0), datagram.network).unwrap();
+            let len = way.build_with(
+                &mut FrameMut::from(&mut ours[..]),
+                &packet.headers,
+                &packet.payload.to_vec(),
+            );
+            // Their IPv4 IDs count up, which also changes the ICRC. So does nothing on IPv6.
+            let udp =
+                if datagram.network.vlan.is_some() { 18 } else { 14 } + packet.ip_header.len();
+            let same = if packet.ip_header.len() == 40 { udp + 8..len } else { udp + 8..len - 4 };
+            assert_eq!(
+                (&ours[udp..udp + 6], &ours[same.clone()]),
+                (&theirs[udp..udp + 6], &theirs[same]),
+                "{path:?}"
+            );
+            verbs.push(packet.headers.opcode.verb);
+        }
+    }
+    use Verb::*;
+    assert!(
+        [Send, Write, Read, ReadResponse, Ack, AtomicAck, CompareSwap, FetchAdd, Cnp]
+            .iter()
+            .all(|verb| verbs.contains(verb))
+    );
+}
+
+#[test]
+fn decode_shows_the_fields_and_notices_damage() {
+    require!(shared("").exists(), SHARED);
+    let folder = tempfile::tempdir().unwrap();
+    let (cnp, copy) = (shared("public/hw_cx4lx_cnp.pcap"), folder.path().join("copy"));
+    let frame = &decode(&cnp)[0];
+    let fields = ["opcode", "dscp", "ecn", "sport", "len"].map(|name| frame[name].clone());
+    assert_eq!(Value::from(fields), json!(["CNP", 48, "ect0", 0, 74]));
+    run(&format!("{XROCE} decode - <{}", cnp.display())).ok().says(" CNP qp=").says("icrc=ok");
+
+    let mut bytes = fs::read(&cnp).unwrap();
+    bytes[100] ^= 1;
+    fs::write(&copy, &bytes).unwrap();
+    assert_eq!(decode(&copy)[0]["icrc"], "bad");
+    for (content, cause) in
+        [(&bytes[..100], "cut off"), (b"some text", "neither pcap nor pcapng"), (b"", "empty")]
+    {
+        fs::write(&copy, content).unwrap();
+        run(&format!("{XROCE} decode {}", copy.display())).fails(1, &[cause]);
+    }
+}
+
+#[test]
+fn tshark_reads_our_frames_as_we_do_and_without_complaint() {
+    require!(root);
+    require!(has_tshark(), "tshark");
+    let lab = Lab::bridged();
+    let (mut files, mut opcodes) = (Vec::new(), BTreeSet::new());
+    lab.drop_roce("numgen inc mod 53 == 20");
+    for (nth, flags) in [
+        "write_bw -s 9001",
+        "write_bw -s 9001 --write_with_imm -r 1",
+        "write_bw --ipv6 -s 6",
+        "write_bw --write_with_imm -s 7",
+        "send_bw -s 9002 --ipv6",
+        "send_lat",
+        "read_bw -s 9003",
+        "read_lat --ipv6",
+        "atomic_bw",
+        "atomic_lat -A CMP_AND_SWAP",
+        "write_bw -c UC -s 9000",
+        "send_bw -c UC -s 9000",
+        "send_bw -c UD -s 100",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        files.push(lab.file(&format!("{nth}.pcap")).display().to_string());
+        lab.pair(&format!("{flags} -n 10"), &format!("--pcap {}", files[nth]));
+    }
+    // mergecap writes pcapng, so this reads that too.
+    let merged = lab.file("all.pcapng");
+    run(&format!("mergecap -a -w {} {}", merged.display(), files.join(" "))).ok();
+    assert_eq!(
+        tshark(
+            &merged,
+            "_ws.expert.severity > note || _ws.malformed || !infiniband",
+            &["frame.number", "_ws.expert.message"]
+        ),
+        [[""; 0]; 0]
+    );
+
+    let names = ["bth.opcode", "bth.destqp", "bth.psn", "reth.dmalen", "aeth.msn"]
+        .map(|name| format!("infiniband.{name}"));
+    let (theirs, ours) =
+        (tshark(&merged, "frame", &names.each_ref().map(String::as_str)), decode(&merged));
+    assert_eq!(theirs.len(), ours.len());
+    for (theirs, ours) in theirs.iter().zip(&ours) {
+        let number = |text: &String| {
+            text.strip_prefix("0x")
+                .map_or(text.parse().ok(), |hex| u64::from_str_radix(hex, 16).ok())
+        };
+        assert_eq!(
+            theirs[1..].iter().map(number).collect::<Vec<_>>(),
+            ["qp", "psn", "dma_len", "msn"].map(|name| ours[name].as_u64())
+        );
+        opcodes.insert(theirs[0].clone());
+    }
+    assert!(
+        opcodes.len() >= 25 && ours.iter().any(|frame| frame["syndrome"] == "nak-sequence"),
+        "{opcodes:?}"
+    );
+}

@@ -1,0 +1,129 @@
+//! Bad input gets one message with the cause and the fix, and no hang.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use crate::rig::{Lab, Process, XROCE, run};
+
+#[test]
+fn wrong_usage_has_status_2() {
+    run(&format!("{XROCE} ib_write_bw -R")).fails(2, &["-R (--rdma_cm) is not supported"]);
+    run(&format!("{XROCE} send_lat -s lots")).fails(2, &["4096, 64K or 1M"]);
+    run(&format!("{XROCE} send_lat --no-such-flag")).fails(2, &["--no-such-flag"]);
+}
+
+#[test]
+fn an_unusable_interface_gets_its_fix() {
+    require!(root);
+    let lab = Lab::new();
+    lab.client.sh("echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6; ip link add off type veth peer name dark; ip link set dark up");
+    lab.client.cable("bare", &lab.middle, "p1", "");
+    for (flags, texts) in [
+        ("-d mlx5_0", ["there is no interface mlx5_0", "this host has eth0"]),
+        ("-d lo", ["lo is not an Ethernet interface", "xroce demo"]),
+        ("-d off", ["off is down", "`ip link set off up`"]),
+        ("-d dark", ["dark has no carrier", "cable"]),
+        ("-d bare", ["bare has no IPv4 address", "`ip address add ADDRESS/PREFIX dev bare`"]),
+        ("-d eth0 -x 2", ["even indexes are RoCEv1", "3 (10.0.0.1), 5 (fd00::1)"]),
+        ("-d eth0 10.9.9.9", ["there is no route", "`ip route add 10.9.9.9 via GATEWAY`"]),
+        ("-d eth0 10.0.0.2", ["Connection refused", "start the server first"]),
+        ("-d eth0 --pcap /nowhere/x", ["cannot write the capture /nowhere/x", "No such file"]),
+    ] {
+        lab.client.xroce(&format!("write_bw {flags}")).finish().fails(1, &texts);
+    }
+}
+
+#[test]
+fn a_failed_start_leaves_earlier_results_alone() {
+    require!(root);
+    let lab = Lab::empty();
+    let file = lab.file("out.json");
+    fs::write(&file, "{}").unwrap();
+    let output = lab
+        .client
+        .xroce(&format!("write_bw -d eth9 --json --out_json_file {}", file.display()))
+        .finish();
+    assert_eq!(
+        (output.json()["status"].as_str(), &*fs::read_to_string(file).unwrap()),
+        (Some("failed"), "{}")
+    );
+}
+
+#[test]
+fn a_peer_that_roce_cannot_reach_is_explained_at_both_ends() {
+    require!(root);
+    let lab = Lab::new();
+    lab.client.cable("eth1", &lab.middle, "p1", "");
+    for (address, texts) in [
+        (
+            "10.5.0.1/24",
+            ["no route to 10.0.0.2 through eth1", "`ip route add 10.0.0.2 via GATEWAY dev eth1`"],
+        ),
+        ("10.0.0.9/16", ["10.0.0.2 does not answer ARP", "`ping -I eth1 10.0.0.2`"]),
+    ] {
+        lab.client.sh(&format!("ip -4 address flush dev eth1; ip address add {address} dev eth1"));
+        lab.server.sh("ip route replace 10.5.0.0/24 via 10.0.0.1; ip neighbour replace 10.0.0.9 lladdr 2:0:0:0:0:9 dev eth0");
+        let [client, server] = lab.start("send_bw", "-d eth1").map(Process::finish);
+        client.fails(1, &texts);
+        server.fails(1, &["the peer failed", texts[0]]);
+    }
+    let [client, server] = lab.start("send_bw -x 3", "-x 5").map(Process::finish);
+    client.fails(1, &["this end uses fd00::1 and the peer 10.0.0.2", "same IP version"]);
+    server.fails(1, &["this end uses 10.0.0.2 and the peer fd00::1"]);
+}
+
+#[test]
+fn blocked_roce_says_what_was_sent_and_what_was_seen() {
+    require!(root);
+    let lab = Lab::bridged();
+    lab.drop_roce("");
+    for (flags, sent) in [
+        ("write_bw -s 1 -n 5", 40),
+        ("send_bw -c UD -n 7", 7),
+        ("read_lat", 8),
+        ("send_lat -c UC", 1),
+    ] {
+        let [client, server] = lab.start(flags, "").map(Process::finish);
+        client.fails(
+            1,
+            &[&format!("this end sent {sent} packets and the peer saw 0"), "UDP port 4791"],
+        );
+        server.fails(1, &[&format!("the peer sent {sent} and this end saw 0"), "UDP port 4791"]);
+    }
+}
+
+#[test]
+fn a_peer_that_dies_ends_the_run() {
+    require!(root);
+    let lab = Lab::new();
+    for (flags, victim) in [("write_bw", 1), ("send_bw -c UD", 1), ("send_bw", 0), ("write_lat", 0)]
+    {
+        let mut ends = Vec::from(lab.start(&format!("{flags} -D 100"), ""));
+        ends.iter_mut().for_each(|end| end.await_output("entropy"));
+        ends.remove(victim).signal(Signal::SIGKILL);
+        ends.remove(0).finish().fails(1, &["the peer has gone"]);
+    }
+}
+
+#[test]
+fn an_interface_that_goes_down_ends_the_run_at_both_ends() {
+    require!(root);
+    let lab = Lab::new();
+    let [mut client, server] = lab.start("write_bw -D 100", "");
+    client.await_output("entropy");
+    lab.client.sh("ip link set eth0 down");
+    client.finish().fails(1, &["eth0 is down"]);
+    server.finish().fails(1, &["eth0 has no carrier"]);
+}
+
+#[test]
+fn a_server_outlasts_a_stray_connection() {
+    require!(root);
+    let lab = Lab::new();
+    let mut server = lab.server.serve("send_lat -n 5 -d eth0");
+    lab.client.sh("bash -c \"echo GET /index.html HTTP/1.0 >/dev/tcp/10.0.0.2/18515\"");
+    server.await_output("ignored a connection");
+    lab.client.xroce("send_lat -n 5 -d eth0 10.0.0.2").finish().ok();
+    server.finish().ok();
+}

@@ -1,0 +1,63 @@
+//! Debian's own kernel under QEMU, with Soft-RoCE, on the lab's bridge.
+
+use crate::rig::{Lab, Output, Process, XROCE, project, run};
+
+/// The guest's address, beside the lab's hosts. Its IPv6 address is fd00::3.
+pub const ADDRESS: &str = "10.0.0.3";
+
+fn linux_peer(arguments: &str) -> String {
+    format!("exec {}/tests/linux-peer/linux-peer {arguments}", project().display())
+}
+
+pub struct Guest {
+    name: String,
+}
+
+impl Guest {
+    pub fn is_possible() -> bool {
+        cfg!(target_arch = "x86_64")
+            && run("command -v qemu-system-x86_64 && test -c /dev/net/tun").status == Some(0)
+    }
+
+    /// Boots a guest with `rxe0` on `eth0`, at MTU 9000. GID 1 is IPv4, and GID 2 IPv6.
+    pub fn boot(lab: &Lab) -> Self {
+        lab.middle.sh(
+            "ip tuntap add tap0 mode tap; ip link set tap0 mtu 9000 txqueuelen 20000 master br0 up",
+        );
+        let guest = Self { name: lab.middle.name.clone() };
+        let Self { name } = &guest;
+        let start = format!(
+            "start {name} --netns {name} --tap tap0 --addr {ADDRESS}/24 --addr fd00::3/64 --mtu 9000 --lifetime 900"
+        );
+        run(&linux_peer(&start)).ok();
+        guest
+    }
+
+    /// Starts a script, which has no single quotes. `xroce` is a command there.
+    pub fn start(&self, script: &str) -> Process {
+        let path = std::path::Path::new(XROCE).parent().unwrap().display();
+        Process::start(&linux_peer(&format!(
+            "run {} -- timeout 100 sh -ec 'PATH=$PATH:{path}; {script}'",
+            self.name
+        )))
+    }
+
+    #[track_caller]
+    pub fn sh(&self, script: &str) -> Output {
+        self.start(script).finish().ok()
+    }
+
+    /// Starts stock perftest as a server, and waits until it listens, since its clients never retry.
+    pub fn serve(&self, command: &str) -> Process {
+        let wait = "until grep -q \":4853 0*:0000 0A\" /proc/net/tcp; do kill -0 $$; sleep 0.05; done; echo listening";
+        let mut server = self.start(&format!("{{ {wait}; }} & exec {command}"));
+        server.await_output("listening");
+        server
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        run(&linux_peer(&format!("stop {}", self.name)));
+    }
+}

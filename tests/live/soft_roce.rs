@@ -1,0 +1,192 @@
+//! Against what we did not write: stock perftest on Linux's Soft-RoCE, and Linux 6.1's AF_XDP.
+
+use serde_json::Value;
+
+use crate::guest::{ADDRESS, Guest};
+use crate::rig::{Lab, Output, Process, XROCE};
+
+macro_rules! require_guest {
+    () => {
+        require!(root);
+        require!(Guest::is_possible(), "QEMU on x86-64, which scripts/test installs");
+    };
+}
+
+/// Runs a test with xroce as the client and then as the server. Returns xroce's output and stock
+/// perftest's for each.
+fn both_roles(lab: &Lab, guest: &Guest, test: &str, ipv6: bool) -> [[Output; 2]; 2] {
+    let (tool, flags) = test.split_once(' ').unwrap_or((test, ""));
+    let (our_gid, their_gid) = if ipv6 { (5, 2) } else { (3, 1) };
+    // Emulation is too slow for the default ACK timeout.
+    let ours = format!("{tool} -u 18 {flags} -d eth0 -x {our_gid} --json");
+    let stock = format!("ib_{tool} -u 18 {flags} -d rxe0 -x {their_gid} -F");
+    let finish = |ends: [Process; 2]| {
+        let [ours, stock] = ends.map(Process::finish);
+        assert_eq!([ours.status, stock.status], [Some(0); 2], "{ours}\n{stock}");
+        [ours, stock]
+    };
+    let server = guest.serve(&stock);
+    let as_client = finish([lab.client.xroce(&format!("{ours} {ADDRESS}")), server]);
+    let server = lab.client.serve(&ours);
+    [as_client, finish([server, guest.start(&format!("{stock} 10.0.0.1"))])]
+}
+
+fn count(document: &Value, counter: &str) -> u64 {
+    document["counters"]["local"][counter].as_u64().unwrap()
+}
+
+/// Checks each end's last row, and that we neither refused a packet nor repeated one.
+fn check_clean_runs(cases: &[(&str, bool, u64, u64)]) {
+    let lab = Lab::bridged();
+    let guest = Guest::boot(&lab);
+    for &(test, ipv6, size, iterations) in cases {
+        for (role, [ours, stock]) in both_roles(&lab, &guest, test, ipv6).into_iter().enumerate() {
+            let document = ours.json();
+            // The server of a READ or an atomic latency test measures nothing.
+            let one_sided = test.starts_with("read_lat") || test.starts_with("atomic_lat");
+            let row = document["results"].as_array().unwrap().last();
+            let row =
+                row.map(|row| ["MsgSize", "n_iterations"].map(|name| row[name].as_u64().unwrap()));
+            assert_eq!(row, (!one_sided || role == 0).then_some([size, iterations]), "{ours}");
+            let row = stock.rows().pop().map(|row| [row[0] as u64, row[1] as u64]);
+            assert_eq!(row, (!one_sided || role == 1).then_some([size, iterations]), "{stock}");
+
+            let counters = document["counters"]["local"].as_object().unwrap();
+            let refusals = counters
+                .iter()
+                .filter(|(name, _)| name.contains("icrc") || name.contains("rx_drop"));
+            // A guest that stalls for a second makes duplicates, and their answers.
+            let refusals = refusals.filter(|(name, value)| !name.contains("stale") && **value != 0);
+            assert_eq!((refusals.count(), count(&document, "packet_seq_err")), (0, 0), "{ours}");
+            assert!(
+                count(&document, "rx_packets") + count(&document, "tx_packets") >= iterations,
+                "{ours}"
+            );
+        }
+    }
+}
+
+#[test]
+fn all_eight_tools_pass_in_both_roles() {
+    require_guest!();
+    check_clean_runs(&[
+        ("write_bw -n 50 -m 4096", false, 65536, 50),
+        ("send_bw -n 50 -m 1024", false, 65536, 50),
+        ("read_bw -n 50 -m 4096", false, 65536, 50),
+        ("atomic_bw -n 200", false, 8, 200),
+        ("write_lat -n 300", false, 2, 300),
+        ("send_lat -n 50", false, 2, 50),
+        ("read_lat -n 50 -s 5000 -m 1024", false, 5000, 50),
+        ("atomic_lat -n 50 -A CMP_AND_SWAP", false, 8, 50),
+    ]);
+}
+
+#[test]
+fn every_service_and_mode_passes_in_both_roles() {
+    require_guest!();
+    check_clean_runs(&[
+        ("send_bw -n 20 -c UC -s 9000", false, 9000, 20),
+        ("write_lat -n 20 -c UC -s 9000 -m 1024", true, 9000, 20),
+        ("send_bw -n 50 -c UD -s 4096", false, 4096, 50),
+        ("send_lat -n 5 -c UD -a -m 1024", true, 1024, 5),
+        ("write_bw -n 20 -b -q 4", false, 65536, 80),
+        ("send_bw -n 20 -b -q 4 -m 1024", true, 65536, 80),
+        ("read_bw -n 20 -b -s 1001", true, 1001, 20),
+        ("write_bw -n 20 --reversed -m 256 -s 1000", true, 1000, 20),
+        ("send_bw -n 5 -a", false, 1 << 23, 5),
+        ("read_bw -n 5 -a", false, 1 << 23, 5),
+    ]);
+}
+
+#[test]
+fn rc_recovers_from_loss_in_both_roles() {
+    require_guest!();
+    let lab = Lab::bridged();
+    let guest = Guest::boot(&lab);
+    lab.drop_roce("numgen inc mod 307 == 40");
+    for test in
+        ["write_bw -n 30 -t 4", "send_bw -n 30 -t 4", "read_bw -n 30 -t 4", "atomic_bw -n 400"]
+    {
+        for [ours, _] in both_roles(&lab, &guest, test, false) {
+            let signs = ["tx_retransmitted_packets", "out_of_sequence", "duplicate_request"];
+            assert!(
+                signs.iter().any(|counter| count(&ours.json(), counter) > 0),
+                "nothing was lost in {ours}"
+            );
+        }
+    }
+}
+
+#[test]
+fn xroce_runs_on_linux_6_1_at_mtu_9000_and_on_a_vlan() {
+    require_guest!();
+    let lab = Lab::bridged();
+    let guest = Guest::boot(&lab);
+    guest.sh("uname -r").says("6.1.");
+    check_jumbo_frames(&lab, &guest);
+    check_vlan(&guest);
+}
+
+/// Linux 6.1 has no multi-buffer AF_XDP, and its virtio driver no XDP at this MTU.
+fn check_jumbo_frames(lab: &Lab, guest: &Guest) {
+    let flags = "send_bw -b -n 20 -u 18 -d eth0 --verify-data";
+    let pair = || {
+        let server = lab.client.serve(flags);
+        [guest.sh(&format!("xroce {flags} 10.0.0.1")), server.finish().ok()]
+    };
+    let [inside, outside] = pair();
+    let fix = "`ip link set eth0 mtu 3494`";
+    inside
+        .says("Datapath        : AF_XDP generic")
+        .says("up to MTU 3494, and eth0 has 9000")
+        .says(fix);
+    inside.says("the RoCE MTU is lowered to 2048").says("needs Linux 6.6");
+    outside.says("Mtu             : 2048[B]").says("all correct");
+
+    // The MTU that it names is the largest that works.
+    guest
+        .start(&format!("ip link set eth0 mtu 3495; {XROCE} {flags} --datapath native"))
+        .finish()
+        .fails(1, &[fix]);
+    guest.sh("ip link set eth0 mtu 3494");
+    pair()[0].says("Datapath        : AF_XDP native");
+    let mut attached = guest.start(&format!("exec xroce {flags} -p 18516 --datapath native"));
+    attached.await_output("Waiting for a client");
+    lab.client.sh(&format!("ping -c 1 -M do -s {} {ADDRESS}", 3494 - 28));
+}
+
+/// Soft-RoCE and xroce on VLAN 100 of a veth pair, which hands over tags stripped or in place.
+fn check_vlan(guest: &Guest) {
+    guest.sh(
+        "ip netns add far; ip link add near up type veth peer name eth1 netns far; rdma link add rxe1 type rxe netdev near
+         ip link add link near name near.100 up type vlan id 100; ip address add 10.100.0.1/24 dev near.100
+         ip -n far link set eth1 up; ip -n far link add link eth1 name eth1.100 up type vlan id 100
+         ip -n far address add 10.100.0.2/24 dev eth1.100",
+    );
+    let gid = "$(basename $(grep -l ffff:0a64:0001 /sys/class/infiniband/rxe1/ports/1/gids/*))";
+    for (stripped, datapath) in [("on", "native"), ("off", "native"), ("off", "packet")] {
+        guest.sh(&format!("ethtool -K near txvlan {stripped}"));
+        let server = guest.serve(&format!("ib_send_lat -n 5 -u 18 -F -d rxe1 -x {gid}"));
+        let client = guest.sh(&format!(
+            "ip netns exec far xroce send_lat -n 5 -u 18 -d eth1.100 -x 3 -S 3 --datapath {datapath} --pcap /run/vlan.pcap 10.100.0.1
+             xroce decode /run/vlan.pcap"
+        ));
+        server.finish().ok();
+        let tags = |from: &str, tag: &str| -> Vec<bool> {
+            client
+                .stdout
+                .lines()
+                .filter(|line| line.contains(&format!(" {from} > ")))
+                .map(|line| line.contains(tag))
+                .collect()
+        };
+        let (sent, received) =
+            (tags("10.100.0.2", "vlan=100 pcp=3"), tags("10.100.0.1", "vlan=100"));
+        assert!(sent.len() >= 10 && !sent.contains(&false), "{client}");
+        // The kernel strips every tag before a packet socket sees it.
+        assert!(
+            received.len() >= 10 && !received.contains(&(stripped == "on" || datapath == "packet")),
+            "{client}"
+        );
+    }
+}

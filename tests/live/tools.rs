@@ -1,0 +1,247 @@
+//! The perftest tools between two xroce ends.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::rig::{Lab, Process, XROCE, decode, exclusive, project, run, until};
+
+#[test]
+fn all_eight_move_checked_data() {
+    require!(root);
+    let lab = Lab::new();
+    for (flags, messages, size) in [
+        ("write_bw -q 4", 400, 65536),
+        ("write_bw -b -s 4097 --write_with_imm", 200, 4097),
+        ("write_bw -c UC -s 3785 --reversed", 100, 3785),
+        ("send_bw -q 3 --use-srq -s 5000 -m 256", 300, 5000),
+        ("send_bw -c UD -x 5", 100, 4096),
+        ("read_bw -s 1M -o 2", 100, 1 << 20),
+        ("atomic_bw -A CMP_AND_SWAP -l 4", 100, 8),
+        ("write_lat -I 2", 200, 2),
+        ("send_lat -c UD -e", 200, 2),
+        ("read_lat -s 9000", 100, 9000),
+        ("atomic_lat", 100, 8),
+    ] {
+        for end in lab.pair(&format!("{flags} -n 100 --json"), "--verify-data") {
+            let row = &end.json()["results"][0];
+            assert_eq!([&row["MsgSize"], &row["verified_bytes"]], [size, messages * size], "{end}");
+        }
+    }
+}
+
+#[test]
+fn the_lab_guides_lines_work_through_symlinks() {
+    require!(root);
+    let lab = Lab::new();
+    let pair = |tool: &str, flags: &str| {
+        let link = lab.file(tool);
+        std::os::unix::fs::symlink(XROCE, &link).unwrap();
+        let server = lab.server.start(&format!("{} {flags}", link.display()));
+        let client =
+            lab.client.start(&format!("{} {flags} 10.0.0.2", link.display())).finish().ok();
+        assert_eq!(server.finish().ok().rows().len(), 1);
+        client
+    };
+    // The guide's -n 5000 would move 20 GB.
+    let bandwidth = pair("ib_send_bw", "-d eth0 -x 3 --report_gbits -s 1048576 -n 50 -q 4 -F");
+    bandwidth
+        .says(" #bytes     #iterations    BW peak[Gb/sec]    BW average[Gb/sec]   MsgRate[Mpps]");
+    let [size, iterations, peak, average, mpps] = bandwidth.rows()[0][..] else {
+        panic!("{bandwidth}")
+    };
+    assert_eq!((size, iterations), (1048576.0, 200.0));
+    assert!(peak >= average && (mpps * size * 8e-3 - average).abs() < 0.02, "{bandwidth}");
+
+    let latency = pair("ib_send_lat", "-d eth0 -x 3");
+    let [2.0, 1000.0, min, max, typical, _, _, p99, p999] = latency.rows()[0][..] else {
+        panic!("{latency}")
+    };
+    assert!([0.0, min, typical, p99, p999, max].is_sorted() && min > 0.0, "{latency}");
+}
+
+#[test]
+fn both_ends_counters_add_up() {
+    require!(root);
+    let lab = Lab::new();
+    let [client, server] =
+        lab.pair("write_bw -n 100 -u 20 --json", "").map(|end| end.json()["counters"].clone());
+    assert_eq!((&client["local"], &client["remote"]), (&server["remote"], &server["local"]));
+    assert_eq!([&client["local"]["tx_packets"], &client["remote"]["rx_packets"]], [1600; 2]);
+    assert_eq!(client["remote"]["rx_write_requests"], 100);
+    assert_eq!(client["lost_on_wire"], json!({ "to_local": 0, "to_remote": 0 }));
+    let [table, _] = lab.pair("write_bw -n 100", "");
+    assert!(
+        table.stderr.lines().any(|line| line.split_whitespace().eq([
+            "rx_write_requests",
+            "0",
+            "100"
+        ])),
+        "{table}"
+    );
+}
+
+#[test]
+fn mismatched_flags_are_named_at_both_ends() {
+    require!(root);
+    let lab = Lab::new();
+    let [client, server] = lab.start("send_bw", "-s 4K -q 2").map(Process::finish);
+    client.fails(2, &["-s is 4096 here and 65536 there", "-q is 2 here and 1 there"]);
+    server.fails(2, &["-s is 65536 here and 4096 there"]);
+}
+
+#[test]
+fn class_and_entropy_are_on_the_wire_as_printed() {
+    require!(root);
+    let lab = Lab::new();
+    let capture = lab.file("run.pcap");
+    let flags = format!("--tclass 106 --flow_label 0x5ba59,7 --pcap {}", capture.display());
+    let [client, _] =
+        lab.pair("write_bw -n 5 -q 2 -s 1 --ipv6 --json", &flags).map(|end| end.json());
+    let frames = decode(&capture);
+    assert_eq!(
+        json!([frames.len(), 0]),
+        json!([client["capture"]["written"], client["capture"]["missed"]])
+    );
+    // The server was given no class, and takes the client's.
+    assert!(frames.iter().any(|frame| frame["src"] == "fd00::2"));
+    assert!(
+        frames
+            .iter()
+            .all(|frame| frame["dscp"] == 26 && frame["ecn"] == "ect0" && frame["icrc"] == "ok")
+    );
+    for (qp, expected) in
+        client["qps"].as_array().unwrap().iter().zip([[0x5ba59, 0xfa4f], [7, 0xc007]])
+    {
+        let first = frames.iter().find(|frame| frame["qp"] == qp["remote"]["qpn"]).unwrap();
+        assert_eq!([&first["flow_label"], &first["sport"]], expected);
+        assert_eq!([&qp["flow_label"], &qp["udp_source_port"]], expected);
+    }
+    let [client, _] = lab.pair("send_lat -n 5", "--udp-sport 1234 --tclass 3");
+    client.says("UDP source port 1234").says("already CE").says("np_ecn_marked_roce_packets");
+}
+
+#[test]
+fn json_holds_every_size_also_after_ctrl_c() {
+    require!(root);
+    let lab = Lab::new();
+    let file = lab.file("out.json");
+    let sizes = |document: &Value| -> Vec<u64> {
+        document["results"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|row| row["MsgSize"].as_u64().unwrap())
+            .collect()
+    };
+    let all: Vec<u64> = (1..=23).map(|power| 1 << power).collect();
+    for end in lab.pair("read_bw -a -n 5 --json", "") {
+        assert_eq!((sizes(&end.json()), &end.json()["status"]), (all.clone(), &json!("complete")));
+    }
+
+    // At this rate the larger sizes would take minutes.
+    let flags = format!("--rate_limit 0.01 --out_json --out_json_file {}", file.display());
+    let [client, server] = lab.start("write_bw -a -n 100 --json", &flags);
+    let saved = || serde_json::from_slice::<Value>(&fs::read(&file).ok()?).ok();
+    until("five sizes are saved", || saved().is_some_and(|document| sizes(&document).len() >= 5));
+    client.signal(Signal::SIGINT);
+    let (client, server) = (client.finish(), server.finish());
+    client.fails(1, &["interrupted"]);
+    server.fails(1, &["the peer was interrupted"]);
+    assert_eq!(saved(), Some(client.json()));
+    assert_eq!(
+        (&client.json()["status"], &client.json()["format_version"]),
+        (&json!("interrupted"), &json!(1))
+    );
+    for done in [sizes(&client.json()), sizes(&server.json())] {
+        assert!((5..23).contains(&done.len()) && all.starts_with(&done), "{done:?}");
+    }
+}
+
+#[test]
+fn a_timed_run_shows_progress_and_keeps_to_its_rate_limit() {
+    require!(root);
+    let lab = Lab::new();
+    let [client, _] =
+        lab.pair("send_bw -D 4 -s 1000 --cpu_util", "--rate_limit 1000 --rate_units p -Q 1");
+    client.says("progress: ").says("CPU_Util[%]");
+    let [1000.0, messages, 0.0, _, _, cpu] = client.rows()[0][..] else { panic!("{client}") };
+    assert!((1500.0..2500.0).contains(&messages) && (0.0..=100.0).contains(&cpu), "{client}");
+}
+
+#[test]
+fn an_endless_run_prints_rows_until_ctrl_c_ends_it_well() {
+    require!(root);
+    let lab = Lab::new();
+    let [mut client, server] = lab.start("send_bw --run_infinitely -D 1", "");
+    client.await_output("\n 65536 ");
+    client.signal(Signal::SIGINT);
+    assert!(!client.finish().ok().rows().is_empty());
+    server.finish().ok();
+}
+
+#[test]
+fn report_flags_shape_the_output() {
+    require!(root);
+    let lab = Lab::new();
+    let [bare, _] = lab.pair("send_lat -n 5", "--output latency");
+    assert!(bare.stdout.trim().parse::<f64>().unwrap() > 0.0);
+
+    let [both, _] = lab.pair("write_bw -b -n 50", "--report-both");
+    let [total, local, remote] = &both.rows()[..] else { panic!("{both}") };
+    assert!((total[3] - local[3] - remote[3]).abs() < 0.02, "{both}");
+
+    let [listed, _] = lab.pair("read_lat -n 6", "-H -C");
+    let samples = listed
+        .says("#, cycles")
+        .stdout
+        .lines()
+        .filter_map(|line| line.split_once(", ")?.1.parse().ok());
+    let samples: Vec<f64> = samples.collect();
+    assert!(
+        samples.len() == 5
+            && samples.is_sorted()
+            && (samples[4] - listed.rows()[0][3]).abs() < 0.01,
+        "{listed}"
+    );
+
+    let [slow, _] = lab.start("write_bw -n 5", "-w 1000 --report_gbits").map(Process::finish);
+    slow.fails(1, &["is below the 1000 that -w demands"]);
+}
+
+#[test]
+fn the_demo_runs_as_root_and_as_nobody() {
+    require!(root);
+    let _turn = exclusive();
+    let interfaces = || run("ip -o link; ip netns").stdout;
+    let before = interfaces();
+    let root = run(&format!("exec {XROCE} demo")).ok();
+    assert_eq!(root.says("AF_XDP native").rows().len(), 2);
+    // The descriptor lets nobody run a program from a folder that only root may enter.
+    let nobody = run(&format!(
+        "exec setpriv --reuid 65534 --regid 65534 --clear-groups /proc/self/fd/3 demo 3<{XROCE}"
+    ))
+    .ok();
+    assert_eq!(
+        nobody.says("user namespace, on packet sockets").says("packet socket on veth").rows().len(),
+        2
+    );
+    assert_eq!(interfaces(), before);
+}
+
+#[test]
+fn the_api_example_runs() {
+    require!(root);
+    let example = std::path::Path::new(XROCE).with_file_name("examples/write_and_read");
+    require!(
+        example.exists(),
+        &format!("the example, which `{}/scripts/test` builds", project().display())
+    );
+    let lab = Lab::new();
+    let server = lab.server.start(&format!("{} eth0", example.display()));
+    until("the server listens", || lab.server.sh("ss -ltn").contains("18600"));
+    let client = lab.client.start(&format!("{} eth0 10.0.0.2", example.display())).finish().ok();
+    assert_eq!(client.stdout, "read back: hello over RoCEv2\n");
+    assert_eq!(server.finish().ok().stdout, "the client wrote: hello over RoCEv2\n");
+}
