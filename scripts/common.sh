@@ -1,0 +1,60 @@
+# shellcheck shell=bash
+# What the project's scripts share. Sourcing it moves to the project's top folder.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+PATH=$PATH:/usr/sbin:/sbin
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# What runs a command as root: nothing for root, else sudo. Without either, can_be_root fails.
+as_root=()
+((EUID == 0)) || as_root=(sudo)
+can_be_root() { ((EUID == 0)) || sudo -v 2>/dev/null; }
+
+# Installs those of these Debian packages that are missing.
+install_packages() {
+    local package missing=()
+    if ! command -v dpkg-query >/dev/null; then
+        echo "This is not Debian: make sure that you have what Debian calls $*" >&2
+        return
+    fi
+    for package; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$package" 2>&1) == installed ]] ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    can_be_root || die "packages are missing: have root run \`apt-get install ${missing[*]}\`"
+    echo "Installing ${missing[*]}" >&2
+    "${as_root[@]}" apt-get -qq update
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+has_rust() { # VERSION
+    local found
+    found=$(rustc --version 2>/dev/null) || return
+    printf '%s\n' "$1" "$(cut -d ' ' -f 2 <<<"$found")" | sort -CV
+}
+
+# Installs what the build needs.
+install_build_tools() {
+    local wanted
+    install_packages clang libclang-dev gcc libc6-dev make m4 pkg-config libelf-dev zlib1g-dev \
+        iproute2 ca-certificates
+    PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
+    wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    # Debian 12's plain rustc is far too old, but its security archive has a current one.
+    has_rust "$wanted" || command -v rustup >/dev/null || install_packages rustc-web cargo-web
+    has_rust "$wanted" ||
+        die "xroce needs Rust $wanted or later: run \`rustup update\`, or see https://rustup.rs"
+}
+
+# Builds the release binary, and sets `xroce` to its path.
+build_xroce() {
+    cargo build --release --locked --bin xroce
+    # shellcheck disable=SC2034 # for the scripts that source this
+    xroce=$(realpath "${CARGO_TARGET_DIR:-target}/release/xroce")
+}
