@@ -160,3 +160,17 @@ impl AddAssign<&Self> for Counters {
         other.iter().for_each(|(counter, value)| self.add(counter, value));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_manual_has_every_counter() {
+        let manual = include_str!("../../docs/counters.md");
+        for counter in Counter::ALL {
+            let row = format!("| `{}` | {} |", counter.name(), counter.meaning());
+            assert!(manual.contains(&row), "docs/counters.md lacks {row}");
+        }
+    }
+}
