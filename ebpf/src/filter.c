@@ -36,6 +36,8 @@ struct address_list {
 // The loader sets these. A VLAN of 0 means none.
 const volatile u32 vlan = 0;
 const volatile u32 qpn_block = 0;
+// A switch takes every frame.
+const volatile u32 everything = 0;
 
 // A map's attributes are spelled as types: a number n is a pointer to an array of n.
 struct {
@@ -92,6 +94,9 @@ static inline int is_ours(const union gid *address) {
 
 SECTION("xdp.frags")
 int xroce_filter(const struct xdp_md *context) {
+    if (everything) {
+        return (int)bpf_redirect_map(&sockets, context->rx_queue_index, XDP_PASS);
+    }
     const u8 *frame = (const u8 *)(long)context->data;
     const u8 *end = (const u8 *)(long)context->data_end;
     if (frame + ETH_LEN + TAG_LEN > end) {

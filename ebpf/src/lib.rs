@@ -13,13 +13,18 @@ const PROGRAM: &str = "xroce_filter";
 /// As in the filter's source.
 const MAX_ADDRESSES: usize = 255;
 
-/// Which packets the filter takes, beside their addresses.
+/// Which frames the filter takes.
 #[derive(Clone, Copy, Debug)]
-pub struct Selector {
-    /// The VLAN, if any. Untagged frames are taken too, since a NIC may strip the tag.
-    pub vlan: Option<u16>,
-    /// The top byte of the QP numbers.
-    pub qpn_block: u8,
+pub enum Selector {
+    /// RoCEv2 for its addresses.
+    Roce {
+        /// The VLAN, if any. Untagged frames are taken too, since a NIC may strip the tag.
+        vlan: Option<u16>,
+        /// The top byte of the QP numbers.
+        qpn_block: u8,
+    },
+    /// All of them.
+    Everything,
 }
 
 /// Where the kernel runs the filter.
@@ -54,12 +59,16 @@ fn missing() -> io::Error {
 impl Filter {
     /// Loads a filter for an interface with `queues` receive queues. It has no address yet.
     pub fn load(selector: Selector, queues: u32) -> io::Result<Self> {
-        let (vlan, block) = (u32::from(selector.vlan.unwrap_or(0)), u32::from(selector.qpn_block));
+        let [vlan, block, everything]: [u32; 3] = match selector {
+            Selector::Roce { vlan, qpn_block } => [vlan.unwrap_or(0).into(), qpn_block.into(), 0],
+            Selector::Everything => [0, 0, 1],
+        };
         let mut ebpf = EbpfLoader::new()
             // The filter reads no kernel structure, and parsing the kernel's BTF is slow.
             .btf(None)
             .override_global("vlan", &vlan, true)
             .override_global("qpn_block", &block, true)
+            .override_global("everything", &everything, true)
             .map_max_entries("sockets", queues)
             .load(OBJECT)
             .map_err(os_error)?;

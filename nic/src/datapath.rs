@@ -5,14 +5,15 @@ use std::{fmt, io, thread};
 
 use xroce_ebpf::{Filter, Mode, Selector};
 use xroce_transport::wire::MAX_FRAME;
-use xroce_transport::{Gid, Mtu};
+use xroce_transport::{Gid, Mtu, Priorities};
 
 use crate::Error;
 use crate::host::claims::{self, Claim};
-use crate::host::privileges::{self, BPF, NET_ADMIN, NET_RAW, PERFMON};
+use crate::host::privileges::{self, BPF, NET_ADMIN, NET_RAW, PERFMON, explain};
 use crate::host::{Driver, Interface};
 use crate::link::Link;
 use crate::link::packet::PacketLink;
+use crate::link::wire::Wire;
 use crate::link::xsk::{self, XskLink};
 
 /// The kernel frees a closed socket's queue and locked memory a little later.
@@ -72,6 +73,10 @@ pub struct DatapathInfo {
     pub mtu: Mtu,
     /// Why that is less than the interface alone would allow, if it is.
     pub mtu_lowered: Option<String>,
+    /// The first transmit queue of each priority's traffic class, if the interface has several.
+    pub class_queues: Option<[u32; 8]>,
+    /// The priorities that go by packet sockets, since the datapath cannot reach their class.
+    pub detoured: Priorities,
 }
 
 /// The XDP filter on an interface, and the right to have it there.
@@ -81,7 +86,7 @@ pub(crate) struct Steering {
 }
 
 pub(crate) struct Opened {
-    pub link: Box<dyn Link + Send>,
+    pub link: Wire,
     pub steering: Option<Steering>,
     pub info: DatapathInfo,
 }
@@ -94,6 +99,8 @@ pub(crate) struct Target<'a> {
     pub selector: Selector,
     pub gids: &'a [Gid],
     pub mtu: Mtu,
+    /// The first transmit queue of each priority's traffic class, if there are several classes.
+    pub queues: Option<[u32; 8]>,
 }
 
 /// The receive chunks for each queue: enough to fill the hardware's ring, and to ride out a pause
@@ -105,22 +112,13 @@ fn rx_chunks(driver: &Driver) -> u32 {
     (chunks.clamp(1024, 8192) as u32).next_power_of_two()
 }
 
-/// Opens a packet socket, or says why not.
-pub(crate) fn open_packet(
-    interface: &Interface,
-    selector: Selector,
-    frames: usize,
-) -> Result<PacketLink, Error> {
-    PacketLink::open(interface.index, selector, frames).map_err(|error| Error::Datapath {
+/// Says why a packet socket could not be opened.
+pub(crate) fn packet_error(interface: &Interface) -> impl Fn(io::Error) -> Error {
+    |error| Error::Datapath {
         interface: interface.name.clone(),
         datapath: Datapath::Packet,
         reason: explain(&error, &[NET_RAW]),
-    })
-}
-
-fn explain(error: &io::Error, needed: &[privileges::Capability]) -> String {
-    let denied = error.kind() == io::ErrorKind::PermissionDenied;
-    denied.then(|| privileges::missing(needed)).flatten().unwrap_or_else(|| error.to_string())
+    }
 }
 
 impl Target<'_> {
@@ -136,9 +134,12 @@ impl Target<'_> {
             };
             match attempt {
                 Ok(link) => {
-                    let info = self.describe(datapath, rejected, link.max_frame());
-                    let steering = steering.and_then(Result::ok);
-                    return Ok(Opened { link: Box::new(link), steering, info });
+                    return self.complete(
+                        Box::new(link),
+                        steering.and_then(Result::ok),
+                        datapath,
+                        rejected,
+                    );
                 }
                 Err(reason) if wanted.is_none() => rejected.push((datapath, reason)),
                 Err(reason) => {
@@ -150,12 +151,44 @@ impl Target<'_> {
                 }
             }
         }
-        let link = Box::new(open_packet(self.port, self.selector, PACKET_RING)?);
-        Ok(Opened {
-            link,
-            steering: None,
-            info: self.describe(Datapath::Packet, rejected, MAX_FRAME),
-        })
+        let link = PacketLink::open(self.port.index, self.selector, PACKET_RING);
+        self.complete(
+            Box::new(link.map_err(packet_error(self.port))?),
+            None,
+            Datapath::Packet,
+            rejected,
+        )
+    }
+
+    /// The queue on which a datapath sends a priority, if it can reach one of the right class.
+    /// Zero-copy rings may all be in class 0, whatever their queue.
+    fn tx_queue(&self, datapath: Datapath, priority: usize) -> Option<u32> {
+        let queue = self.queues.map_or(0, |queues| queues[priority]);
+        let copies = matches!(datapath, Datapath::Native | Datapath::Generic);
+        let reached = queue == 0 || (copies && queue < self.driver.queues);
+        // A packet socket sends as priority 0 unless it is told otherwise.
+        let same_as_0 = self.queues.is_none_or(|queues| queues[0] == queue);
+        (if datapath == Datapath::Packet { same_as_0 } else { reached }).then_some(queue)
+    }
+
+    /// Adds the sockets for the priorities that `data` cannot send.
+    fn complete(
+        &self,
+        data: Box<dyn Link + Send>,
+        steering: Option<Steering>,
+        datapath: Datapath,
+        rejected: Vec<(Datapath, String)>,
+    ) -> Result<Opened, Error> {
+        let info = self.describe(datapath, rejected, data.max_frame());
+        let detour =
+            |priority| Ok((priority, PacketLink::for_priority(self.port.index, priority)?));
+        let detours = info
+            .detoured
+            .iter()
+            .map(detour)
+            .collect::<io::Result<_>>()
+            .map_err(packet_error(self.port))?;
+        Ok(Opened { link: Wire { data, pauses: None, detours }, steering, info })
     }
 
     fn describe(
@@ -173,7 +206,9 @@ impl Target<'_> {
             };
             format!("a packet of MTU {} takes multi-buffer AF_XDP, which {lacks}", self.mtu)
         });
-        DatapathInfo { datapath, rejected, mtu, mtu_lowered }
+        let detoured =
+            (0..8).filter(|priority| self.tx_queue(datapath, *priority).is_none()).collect();
+        DatapathInfo { datapath, rejected, mtu, mtu_lowered, class_queues: self.queues, detoured }
     }
 
     /// What every AF_XDP datapath needs first.
@@ -241,7 +276,10 @@ impl Target<'_> {
         let limit = self.driver.single_buffer_mtu().unwrap_or(3046);
         let oversize = self.port.mtu > limit;
         let (queues, rx_chunks) = (self.driver.queues, rx_chunks(self.driver));
-        let mut options = xsk::Options { queues, rx_chunks, zero_copy, multi_buffer: oversize };
+        let tx_queues =
+            std::array::from_fn(|priority| self.tx_queue(datapath, priority).unwrap_or(0));
+        let mut options =
+            xsk::Options { queues, rx_chunks, zero_copy, multi_buffer: oversize, tx_queues };
         if let Some(reason) = privileges::locked_memory_short_of(options.memory()) {
             return Err(reason);
         }

@@ -23,6 +23,9 @@ pub enum Error {
     /// The interface was deleted while in use.
     #[error("interface {0} has been removed")]
     Removed(String),
+    /// Another switch has the interface.
+    #[error("{0} is a port of another xroce switch: stop that one first")]
+    Switched(String),
     /// The interface is of another kind.
     #[error("{0} is not an Ethernet interface: name one that is, or try `xroce demo`")]
     NotEthernet(String),

@@ -42,15 +42,25 @@ mod engine;
 mod error;
 pub mod host;
 pub mod link;
+mod promiscuous;
+pub mod stat;
+pub mod trace;
 
 pub use capture::{Capture, CaptureReport};
 pub use datapath::{Datapath, DatapathInfo};
-pub use device::{Device, DeviceConfig, PathConfig};
-pub use engine::{Engine, MAX_CQ_DEPTH, MAX_QPS, Region, VerbsError};
+pub use device::{Device, DeviceConfig, LinkHints, PathConfig, Pausing};
+pub use engine::{
+    Direction, Engine, MAX_CQ_DEPTH, MAX_QPS, PortConfig, PriorityCounters, QpStatus, Region,
+    VerbsError,
+};
 pub use error::Error;
+pub use promiscuous::Promiscuous;
 pub use xroce_transport::{
-    Access, Completion, CompletionKind, Counter, CounterKind, Counters, CqId, Data, Event, Flow,
-    Gid, Mac, Mtu, NEVER, Nanos, Operation, Path, PdId, PortId, PostError, Psn, QpConfig, QpError,
-    QpState, QpType, Qpn, ReceiveParams, Remote, RemoteAddress, SendParams, SendRequest, Sge,
-    SrqId, Status, Transition, UdDestination, limits, wire,
+    Access, Arbiter, Class, Completion, CompletionKind, Congestion, CongestionState, Counter,
+    CounterKind, Counters, CqId, Data, DcqcnConfig, DcqcnParam, DcqcnParams, DcqcnVariant, Event,
+    Flow, Gid, LldpAgent, LldpIdentity, Mac, Mtu, NEVER, Nanos, Operation, Pacer, ParamError, Path,
+    PauseReceiver, PauseSender, PdId, PortId, PostError, Priorities, PriorityMap, Psn, Qos,
+    QosError, QpConfig, QpError, QpState, QpType, Qpn, Rate, ReceiveParams, Remote, RemoteAddress,
+    SendParams, SendRequest, Sge, SrqId, Status, Transition, UdDestination, Weights, limits, units,
+    wire,
 };

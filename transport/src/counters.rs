@@ -4,9 +4,12 @@ use std::ops::{AddAssign, Index};
 
 /// What a rise in a counter says about a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum CounterKind {
     /// Ordinary traffic.
     Traffic,
+    /// The network or a host was congested, and said so.
+    Congestion,
     /// The transport noticed loss, or waited for the peer.
     Recovery,
     /// A frame reached the engine and was refused.
@@ -54,12 +57,20 @@ counters! {
         TxBytes "tx_bytes" "Their bytes, Ethernet header to ICRC",
         RxPackets "rx_packets" "Frames taken from the link, good or bad",
         RxBytes "rx_bytes" "Their bytes",
+        TxDataBytes "tx_data_bytes" "Payload sent, without repeated requests",
+        RxDataBytes "rx_data_bytes" "Payload placed in memory",
         RxSendRequests "rx_send_requests" "SEND messages received whole",
         RxWriteRequests "rx_write_requests" "WRITE messages received whole",
         RxReadRequests "rx_read_requests" "READ requests received",
         RxAtomicRequests "rx_atomic_requests" "Atomic requests received",
+    }
+    Congestion {
         NpEcnMarkedRocePackets "np_ecn_marked_roce_packets" "Packets that arrived marked CE",
-        RpCnpIgnored "rp_cnp_ignored" "CNPs received and not acted on",
+        NpCnpSent "np_cnp_sent" "CNPs sent in answer",
+        RpCnpHandled "rp_cnp_handled" "CNPs received and acted on",
+        RpCnpIgnored "rp_cnp_ignored" "CNPs received by a QP without congestion control",
+        RxPauseFrames "rx_pause_frames" "PFC and 802.3x frames that xroce itself received",
+        TxPauseFrames "tx_pause_frames" "PFC frames that xroce itself sent",
     }
     Recovery {
         TxRetransmitted "tx_retransmitted_packets" "Request packets sent again",

@@ -7,33 +7,48 @@
 //! - [`Qp`] is a queue pair. Packets go in through [`Qp::handle_packet`], come out through
 //!   [`Qp::poll_transmit`], and its one timer is [`Qp::deadline`].
 //! - [`Host`] is what a QP needs from the NIC around it: memory and completion queues.
+//!
+//! Beside them stand what a port needs, on a NIC or on a switch: a [`Pacer`], its [`Qos`], the two
+//! sides of PFC, and an [`LldpAgent`].
 
 #![forbid(unsafe_code)]
 
+mod cc;
 mod counters;
 mod host;
 mod path;
 mod placement;
 mod psn;
+mod qos;
 mod qp;
 mod queue;
 mod rc;
 mod segment;
 mod types;
+pub mod units;
 mod unreliable;
 pub mod wire;
 mod work;
 
+pub use cc::{
+    Congestion, CongestionState, DcqcnConfig, DcqcnParam, DcqcnParams, DcqcnVariant, Pacer,
+    ParamError,
+};
 pub use counters::{Counter, CounterKind, Counters};
 pub use host::{Access, CqId, Event, Host, MemoryFault, PdId, SrqId};
 pub use path::{Flow, Path, PortId};
 pub use psn::Psn;
+pub use qos::{
+    Arbiter, Class, LldpAgent, LldpIdentity, PauseReceiver, PauseSender, Priorities, PriorityMap,
+    Qos, QosError, Weights,
+};
 pub use qp::{
     Lane, Qp, QpConfig, QpError, QpState, QpType, ReceiveParams, Remote, SendParams, Transition,
     limits,
 };
 pub use queue::{Receive, ReceiveQueue};
 pub use types::{Gid, Mac, Mtu, NEVER, Nanos, Qpn};
+pub use units::Rate;
 pub use work::{
     Completion, CompletionKind, Data, Operation, PostError, RemoteAddress, SendRequest, Sge,
     Status, UdDestination,

@@ -4,7 +4,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::wire::net::{self, Ipv4, Ipv6, Udp};
 use crate::wire::{FrameMut, Headers, Network, ROCE_PORT, icrc};
-use crate::{Mac, Qpn};
+use crate::{Class, Mac, Qpn};
 
 /// One of a NIC's ports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -126,6 +126,32 @@ impl Path {
         self.template[6..12].copy_from_slice(&source.0);
     }
 
+    /// The same way in another class. A path without a VLAN tag gets none.
+    #[inline]
+    pub fn with_class(mut self, class: Class) -> Self {
+        let (ip, tos) = (usize::from(self.ip), class.traffic_class);
+        self.network.traffic_class = tos;
+        if self.network.source.ipv4().is_some() {
+            self.template[ip + 1] = tos;
+        } else {
+            self.template[ip] = 0x60 | tos >> 4;
+            self.template[ip + 1] = tos << 4 | self.template[ip + 1] & 0x0f;
+        }
+        if let (Some(vlan), Some(pcp)) = (&mut self.network.vlan, class.pcp) {
+            vlan.pcp = pcp & 7;
+            self.template[14] = pcp << 5 | self.template[14] & 0x1f;
+        }
+        self
+    }
+
+    /// The same way from another UDP port.
+    pub(crate) fn with_source_port(mut self, port: u16) -> Self {
+        self.network.source_port = port;
+        self.template[usize::from(self.bth) - net::UDP_LEN..][..2]
+            .copy_from_slice(&port.to_be_bytes());
+        self
+    }
+
     /// Builds a frame and returns its length. `fill` appends the `payload_len` bytes of payload.
     /// The ICRC is taken over the copy, so it is right even if the source changes meanwhile.
     ///
@@ -221,6 +247,26 @@ impl Payload<'_, '_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn changing_the_class_is_like_building_with_it() {
+        for address in ["10.0.0.1", "fd00::1"] {
+            let gid = address.parse::<std::net::IpAddr>().unwrap().into();
+            let path = |traffic_class, pcp| {
+                let vlan = Some(crate::wire::Vlan { id: 0xabc, pcp });
+                let network = Network {
+                    source: gid,
+                    destination: gid,
+                    flow_label: 0xf_1234,
+                    traffic_class,
+                    vlan,
+                    ..Network::default()
+                };
+                Path::new(PortId(0), network).unwrap()
+            };
+            assert_eq!(path(0x3d, 1).with_class(Class::ect0(48, 6)), path(0xc2, 6));
+        }
+    }
 
     #[test]
     fn entropy_matches_captured_linux_traffic() {

@@ -156,6 +156,7 @@ impl Inbound {
             }
         };
         self.message = (!position.last).then_some(message);
+        context.counters.add(Counter::RxDataBytes, len as u64);
         Ok(())
     }
 
@@ -169,7 +170,9 @@ impl Inbound {
         if packet.payload.len() > context.mtu.bytes() {
             return Err(Refusal::Invalid);
         }
-        self.place_send(GRH_LEN as u64, packet, context, host).map(drop)
+        self.place_send(GRH_LEN as u64, packet, context, host)?;
+        context.counters.add(Counter::RxDataBytes, packet.payload.len() as u64);
+        Ok(())
     }
 
     #[inline]

@@ -17,6 +17,8 @@ pub(crate) fn emit(
     let Some((len, last)) = build(*sent, remote, frame, context, host) else {
         return Err(context.fail_send(host, Status::LocalProtection));
     };
+    let payload = context.sq.front().map_or(0, |wqe| context.mtu.payload(wqe.len, *sent));
+    context.counters.add(Counter::TxDataBytes, payload as u64);
     *sent += 1;
     if last {
         *sent = 0;

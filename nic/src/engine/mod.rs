@@ -1,8 +1,10 @@
 //! The engine: it hands frames to QPs, fires their timers and lets them fill the links.
 
+mod port;
 mod regions;
 mod resources;
 mod scheduler;
+mod status;
 mod timers;
 mod verbs;
 
@@ -10,14 +12,19 @@ use std::collections::HashMap;
 
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
-use xroce_transport::wire::{Datagram, Frame, FrameMut};
-use xroce_transport::{Counter, Counters, Gid, Mac, NEVER, Nanos, PortId, Qp, Qpn, Transition};
+use xroce_transport::wire::{Datagram, Frame, FrameMut, Pause};
+use xroce_transport::{
+    Counter, Counters, Gid, Mac, NEVER, Nanos, PortId, Priorities, Qp, Qpn, Transition,
+};
 
+pub use port::{Direction, PortConfig, PriorityCounters};
 pub use regions::Region;
+pub use status::QpStatus;
 pub use verbs::{MAX_CQ_DEPTH, MAX_QPS, VerbsError};
 
 use crate::Capture;
 use crate::link::{BATCH, Link};
+use port::Port;
 use resources::Resources;
 use scheduler::{Scheduler, Ticket};
 use timers::Timers;
@@ -26,13 +33,6 @@ use timers::Timers;
 struct Slot {
     qp: Qp,
     ticket: Ticket,
-}
-
-/// The addresses that a port answers to.
-#[derive(Debug)]
-struct Port {
-    mac: Mac,
-    gids: Vec<Gid>,
 }
 
 /// An RDMA NIC without a clock or a socket.
@@ -77,15 +77,29 @@ impl Engine {
         }
     }
 
-    /// Adds a port that accepts frames for these addresses.
+    /// Adds a port that accepts frames for these addresses, with the default [`PortConfig`].
     ///
     /// # Panics
     /// If there are 256 ports already.
     pub fn add_port(&mut self, mac: Mac, gids: &[Gid]) -> PortId {
         let id = PortId(self.ports.len().try_into().expect("an engine has at most 256 ports"));
-        self.ports.push(Port { mac, gids: gids.to_vec() });
-        self.scheduler.add_port(id);
+        let port = Port::new(mac, gids);
+        self.scheduler.add_port(id, &port.config.qos);
+        self.ports.push(port);
         id
+    }
+
+    /// Changes a port's settings. QPs that are connected keep their DCQCN parameters.
+    ///
+    /// # Panics
+    /// If there is no such port.
+    pub fn configure_port(&mut self, port: PortId, config: PortConfig) {
+        self.scheduler.set_qos(port, &config.qos);
+        self.ports[usize::from(port.0)].configure(config);
+        for (index, slot) in (0..=u16::MAX).zip(&mut self.slots) {
+            slot.iter_mut()
+                .for_each(|slot| self.scheduler.requeue(index, &mut slot.ticket, &slot.qp));
+        }
     }
 
     /// Changes the addresses that a port accepts.
@@ -93,7 +107,8 @@ impl Engine {
     /// # Panics
     /// If there is no such port.
     pub fn set_addresses(&mut self, port: PortId, mac: Mac, gids: &[Gid]) {
-        self.ports[usize::from(port.0)] = Port { mac, gids: gids.to_vec() };
+        let port = &mut self.ports[usize::from(port.0)];
+        (port.mac, port.gids) = (mac, gids.to_vec());
     }
 
     /// Gives new Ethernet addresses to all traffic between two IP addresses, both source first.
@@ -111,13 +126,6 @@ impl Engine {
         std::mem::replace(&mut self.capture, capture)
     }
 
-    /// What the engine and all its QPs have counted. This visits every QP.
-    pub fn counters(&self) -> Counters {
-        let mut total = self.counters.clone();
-        self.slots.iter().flatten().for_each(|slot| total += slot.qp.counters());
-        total
-    }
-
     /// Receives a batch, fires timers and transmits a batch. Returns when it is next due: `now`
     /// if it has more to do.
     pub fn poll(&mut self, now: Nanos, links: &mut [impl Link]) -> Nanos {
@@ -127,6 +135,7 @@ impl Engine {
     }
 
     /// The first half of [`poll`](Self::poll): takes up to `max` frames, and says how many.
+    /// Pause frames are not among them.
     ///
     /// Work that is posted between the halves leaves in one batch with the ACKs for these frames.
     #[inline]
@@ -134,8 +143,12 @@ impl Engine {
         let mut received = 0;
         for (port, link) in links.iter_mut().enumerate().take(self.ports.len()) {
             // A flood on one port must not shut out the next, unless frames are taken one by one.
-            let share = if max > 1 { max } else { max - received };
-            received += link.receive(share, &mut |frame| self.handle_frame(now, port, frame));
+            let share = if max > 1 { max } else { max.saturating_sub(received) };
+            let pauses = self.counters[Counter::RxPauseFrames];
+            let count = link.receive(share, &mut |frame| self.handle_frame(now, port, frame));
+            let count = count - (self.counters[Counter::RxPauseFrames] - pauses) as usize;
+            self.ports[port].watch_ring(link, count);
+            received += count;
         }
         received
     }
@@ -151,8 +164,18 @@ impl Engine {
         }
         let mut sent = 0;
         for (port, link) in links.iter_mut().enumerate().take(self.ports.len()) {
-            if self.scheduler.next(PortId(port as u8)).is_some() || link.has_backlog() {
-                sent += link.transmit(&mut |frame| self.fill_frame(now, PortId(port as u8), frame));
+            let (id, open) = (PortId(port as u8), self.ports[port].open(now));
+            if self.scheduler.next(id, open).is_some()
+                || self.ports[port].owes_pause(now)
+                || link.has_backlog()
+            {
+                sent += link.transmit(&mut |priorities, frame| {
+                    let len = self.fill_frame(now, (id, priorities), frame)?;
+                    if let Some(capture) = &mut self.capture {
+                        capture.record(now, frame.filled(len));
+                    }
+                    Some(len)
+                });
             }
         }
         sent
@@ -160,8 +183,15 @@ impl Engine {
 
     /// When [`transmit`](Self::transmit) next has something to do, unless a frame comes first.
     pub fn deadline(&self, now: Nanos, links: &[impl Link]) -> Nanos {
-        let busy = self.scheduler.has_work() || links.iter().any(Link::has_backlog);
-        if busy { now } else { self.timers.next().max(now) }
+        let ports =
+            self.ports.iter().zip(links).enumerate().map(|(index, (port, link))| {
+                match port.deadline(self.scheduler.active(index)) {
+                    _ if link.has_backlog() => now,
+                    NEVER => NEVER,
+                    deadline => deadline.max(link.ready_at()),
+                }
+            });
+        ports.fold(self.timers.next(), Nanos::min).max(now)
     }
 
     #[inline]
@@ -169,7 +199,10 @@ impl Engine {
         if let Some(capture) = &mut self.capture {
             capture.record(now, frame);
         }
-        if let Err(reason) = self.deliver(now, port, frame) {
+        if let Some(pause) = Pause::parse(frame.parts()[0]) {
+            self.counters.bump(Counter::RxPauseFrames);
+            self.ports[port].handle_pause(now, &pause);
+        } else if let Err(reason) = self.deliver(now, port, frame) {
             self.counters.bump(reason);
             self.counters.bump(Counter::RxPackets);
             self.counters.add(Counter::RxBytes, frame.len() as u64);
@@ -180,13 +213,14 @@ impl Engine {
     #[inline]
     fn deliver(&mut self, now: Nanos, port: usize, frame: Frame<'_>) -> Result<(), Counter> {
         let check = |ok: bool, reason| if ok { Ok(()) } else { Err(reason) };
-        let (datagram, port) = (Datagram::parse(frame)?, &self.ports[port]);
+        let (datagram, port) = (Datagram::parse(frame)?, &mut self.ports[port]);
         let network = &datagram.network;
         check(network.destination_mac == port.mac, Counter::DropWrongMac)?;
         check(datagram.is_whole(), Counter::DropTruncated)?;
         check(datagram.ip_checksum_ok(), Counter::DropIpChecksum)?;
         check(datagram.icrc_ok(), Counter::RxIcrcEncapsulated)?;
         check(port.gids.contains(&network.destination), Counter::DropWrongDestination)?;
+        port.received(network, frame.len());
         let packet = datagram.packet()?;
         let index = self.index(datagram.bth.dest_qp()).ok_or(Counter::DropUnknownQp)?;
         let slot = self.slots[usize::from(index)].as_mut().ok_or(Counter::DropUnknownQp)?;
@@ -195,21 +229,29 @@ impl Engine {
         Ok(())
     }
 
-    /// Has the next QP in line build a frame, and returns its length.
+    /// Builds a port's next frame of one of `priorities`, and returns its length.
     #[inline]
-    fn fill_frame(&mut self, now: Nanos, port: PortId, frame: &mut FrameMut<'_>) -> Option<usize> {
+    fn fill_frame(
+        &mut self,
+        now: Nanos,
+        (id, priorities): (PortId, Priorities),
+        frame: &mut FrameMut<'_>,
+    ) -> Option<usize> {
+        let port = usize::from(id.0);
+        if let Some(len) = self.ports[port].emit_pause(now, frame) {
+            self.counters.bump(Counter::TxPauseFrames);
+            return Some(len);
+        }
+        let open = self.ports[port].open(now) & priorities;
         loop {
-            let grant = self.scheduler.next(port)?;
-            let slot = self.slots[usize::from(grant.index)].as_mut()?;
+            let grant = self.scheduler.next(id, open)?;
+            let Slot { qp, ticket } = &mut **self.slots[usize::from(grant.index)].as_mut()?;
             let len =
-                slot.qp.poll_transmit(now, (grant.lane, grant.last), frame, &mut self.resources);
-            let more = slot.qp.wants(grant.lane) == Some(port);
-            self.scheduler.served(port, grant, &mut slot.ticket, more);
+                qp.poll_transmit(now, (grant.lane, grant.fills_window), frame, &mut self.resources);
+            self.scheduler.served(grant, len.unwrap_or(0), ticket, qp);
             self.settle(grant.index);
             if let Some(len) = len {
-                if let Some(capture) = &mut self.capture {
-                    capture.record(now, frame.filled(len));
-                }
+                self.ports[port].sent(now, grant.queue.1, len);
                 return Some(len);
             }
         }

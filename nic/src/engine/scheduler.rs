@@ -1,32 +1,37 @@
 //! Chooses which QP fills a port's next frame.
 //!
-//! ACKs go first. Everything else is served round-robin at two levels: groups take turns on a
-//! port, and QPs take turns in a group. The RC requesters toward one peer form a group, which
-//! stops while its window is full. Responses, UC and UD form one more, which never stops.
+//! A port has a queue for each priority. In a queue, CNPs and ACKs go first. Everything else is
+//! served round-robin at two levels: groups take turns in the queue, and QPs take turns in a group.
+//! The RC requesters toward one peer form a group, which stops while its window is full.
+//! Responses, UC and UD form one more, which never stops.
 
 use std::collections::{HashMap, VecDeque};
 
-use xroce_transport::{Gid, Lane, PortId, Qp};
+use xroce_transport::{Arbiter, Gid, Lane, PortId, Priorities, PriorityMap, Qos, Qp};
 
-/// The packets that a QP may send in a row. The last asks for an ACK.
+/// The packets that a QP may send in a row.
 const TURN: u32 = 16;
+const LANES: [Lane; 4] = [Lane::Cnp, Lane::Ack, Lane::Response, Lane::Request];
+
+/// A port and a priority.
+pub(super) type QueueId = (PortId, usize);
 
 #[derive(Debug)]
 struct Group {
-    port: PortId,
+    queue: QueueId,
     peer: Option<Gid>,
     members: usize,
     window: u32,
     in_flight: u32,
     ready: VecDeque<(u16, Lane)>,
-    /// It is in its port's queue.
+    /// It is in its queue.
     listed: bool,
 }
 
 impl Group {
-    fn new(port: PortId, peer: Option<Gid>) -> Self {
+    fn new(queue: QueueId, peer: Option<Gid>) -> Self {
         let ready = VecDeque::new();
-        Self { port, peer, members: 0, window: u32::MAX, in_flight: 0, ready, listed: false }
+        Self { queue, peer, members: 0, window: u32::MAX, in_flight: 0, ready, listed: false }
     }
 
     #[inline]
@@ -36,8 +41,8 @@ impl Group {
 }
 
 #[derive(Debug)]
-struct Port {
-    acks: VecDeque<u16>,
+struct Queue {
+    urgent: VecDeque<(u16, Lane)>,
     groups: VecDeque<usize>,
     /// The group without a window.
     unmetered: usize,
@@ -45,14 +50,24 @@ struct Port {
     turn: u32,
 }
 
+#[derive(Debug)]
+struct Port {
+    queues: [Queue; 8],
+    /// The queues that may have something.
+    active: Priorities,
+    map: PriorityMap,
+    arbiter: Arbiter,
+}
+
 /// The scheduler's record of one QP.
 #[derive(Debug, Default)]
 pub(super) struct Ticket {
-    group: Option<usize>,
+    /// Its group, and the window that it asked for.
+    group: Option<(usize, u32)>,
     /// What its group counts for it.
     in_flight: u32,
     /// Whether each lane is waiting in a queue.
-    queued: [bool; 3],
+    queued: [bool; LANES.len()],
 }
 
 /// The right to send one packet.
@@ -60,29 +75,65 @@ pub(super) struct Ticket {
 pub(super) struct Grant {
     pub index: u16,
     pub lane: Lane,
-    /// The QP's turn ends with this packet.
-    pub last: bool,
+    pub queue: QueueId,
+    /// The packet fills its group's window.
+    pub fills_window: bool,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Scheduler {
     ports: Vec<Port>,
     groups: Vec<Group>,
-    by_peer: HashMap<(PortId, Gid), usize>,
+    by_peer: HashMap<(QueueId, Gid), usize>,
     free_groups: Vec<usize>,
 }
 
+#[inline]
+fn is_urgent(lane: Lane) -> bool {
+    matches!(lane, Lane::Cnp | Lane::Ack)
+}
+
 impl Scheduler {
-    pub fn add_port(&mut self, id: PortId) {
-        let (acks, groups) = (VecDeque::new(), VecDeque::new());
-        self.ports.push(Port { acks, groups, unmetered: self.groups.len(), turn: TURN });
-        self.groups.push(Group::new(id, None));
+    pub fn add_port(&mut self, id: PortId, qos: &Qos) {
+        let queues = std::array::from_fn(|priority| {
+            self.groups.push(Group::new((id, priority), None));
+            Queue {
+                urgent: VecDeque::new(),
+                groups: VecDeque::new(),
+                unmetered: self.groups.len() - 1,
+                turn: TURN,
+            }
+        });
+        self.ports.push(Port {
+            queues,
+            active: Priorities::NONE,
+            map: qos.map.clone(),
+            arbiter: Arbiter::new(qos.weights),
+        });
     }
 
-    /// Puts a requester in its peer's group, whose window is the least that any member gave.
-    pub fn join(&mut self, ticket: &mut Ticket, (port, peer): (PortId, Gid), window: u32) {
-        let id = *self.by_peer.entry((port, peer)).or_insert_with(|| {
-            let group = Group::new(port, Some(peer));
+    /// Changes a port's priorities. Each QP must then [`move`](Self::requeue).
+    pub fn set_qos(&mut self, port: PortId, qos: &Qos) {
+        let port = &mut self.ports[usize::from(port.0)];
+        (port.map, port.arbiter) = (qos.map.clone(), Arbiter::new(qos.weights));
+    }
+
+    /// Where the next packet of a QP's lane belongs.
+    #[inline]
+    pub fn queue_of(&self, qp: &Qp, lane: Lane) -> Option<QueueId> {
+        let (port, class) = qp.route(lane)?;
+        Some((port, self.ports[usize::from(port.0)].map.priority(class)))
+    }
+
+    /// Puts a requester in its peer's group, whose window is the least that any member gave. Each
+    /// priority has its own, so that a paused one leaves the others running.
+    pub fn join(&mut self, ticket: &mut Ticket, qp: &Qp, window: u32) {
+        let (Some(queue), Some(path)) = (self.queue_of(qp, Lane::Request), qp.path()) else {
+            return;
+        };
+        let peer = path.network().destination;
+        let id = *self.by_peer.entry((queue, peer)).or_insert_with(|| {
+            let group = Group::new(queue, Some(peer));
             let id = self.free_groups.pop().unwrap_or(self.groups.len());
             match self.groups.get_mut(id) {
                 Some(free) => *free = group,
@@ -93,52 +144,49 @@ impl Scheduler {
         let group = &mut self.groups[id];
         group.members += 1;
         group.window = group.window.min(window);
-        ticket.group = Some(id);
+        ticket.group = Some((id, window));
     }
 
     /// Forgets a QP.
     pub fn leave(&mut self, index: u16, ticket: &mut Ticket) {
         let Ticket { group, in_flight, queued } = std::mem::take(ticket);
+        let (id, others) = (group.map(|(id, _)| id), |(other, _): &(u16, Lane)| *other != index);
         if queued.contains(&true) {
-            self.ports.iter_mut().for_each(|port| port.acks.retain(|other| *other != index));
-            for id in self.ports.iter().map(|port| port.unmetered).chain(group) {
-                self.groups[id].ready.retain(|(other, _)| *other != index);
+            for queue in self.ports.iter_mut().flat_map(|port| &mut port.queues) {
+                queue.urgent.retain(others);
+                self.groups[queue.unmetered].ready.retain(others);
             }
+            id.into_iter().for_each(|id| self.groups[id].ready.retain(others));
         }
-        let Some(id) = group else { return };
+        let Some(id) = id else { return };
         let group = &mut self.groups[id];
         group.in_flight -= in_flight;
         group.members -= 1;
-        if let (0, Some(peer)) = (group.members, group.peer) {
-            self.by_peer.remove(&(group.port, peer));
-            self.ports[usize::from(group.port.0)].groups.retain(|other| *other != id);
+        if let (0, Some(peer), (port, priority)) = (group.members, group.peer, group.queue) {
+            self.by_peer.remove(&(group.queue, peer));
+            self.ports[usize::from(port.0)].queues[priority].groups.retain(|other| *other != id);
             self.free_groups.push(id);
         }
         self.list(id);
     }
 
+    /// Moves a QP to the queues that it belongs in now.
+    pub fn requeue(&mut self, index: u16, ticket: &mut Ticket, qp: &Qp) {
+        let group = ticket.group;
+        self.leave(index, ticket);
+        group.into_iter().for_each(|(_, window)| self.join(ticket, qp, window));
+        self.update(index, ticket, qp);
+    }
+
     /// Catches up with whatever just happened to a QP.
     #[inline]
     pub fn update(&mut self, index: u16, ticket: &mut Ticket, qp: &Qp) {
-        for lane in [Lane::Ack, Lane::Response, Lane::Request] {
-            if !ticket.queued[lane as usize]
-                && let Some(port) = qp.wants(lane)
-            {
-                ticket.queued[lane as usize] = true;
-                let port = &mut self.ports[usize::from(port.0)];
-                let id = match lane {
-                    Lane::Ack => {
-                        port.acks.push_back(index);
-                        continue;
-                    }
-                    Lane::Response => port.unmetered,
-                    Lane::Request => ticket.group.unwrap_or(port.unmetered),
-                };
-                self.groups[id].ready.push_back((index, lane));
-                self.list(id);
+        for lane in LANES {
+            if !ticket.queued[lane as usize] && qp.wants(lane) {
+                self.enqueue(index, lane, ticket, qp);
             }
         }
-        if let Some(id) = ticket.group {
+        if let Some((id, _)) = ticket.group {
             let before = std::mem::replace(&mut ticket.in_flight, qp.in_flight());
             let group = &mut self.groups[id];
             group.in_flight = group.in_flight - before + ticket.in_flight;
@@ -147,43 +195,81 @@ impl Scheduler {
     }
 
     #[inline]
+    fn enqueue(&mut self, index: u16, lane: Lane, ticket: &mut Ticket, qp: &Qp) {
+        let Some((port, priority)) = self.queue_of(qp, lane) else { return };
+        ticket.queued[lane as usize] = true;
+        let port = &mut self.ports[usize::from(port.0)];
+        let id = match (lane, ticket.group) {
+            _ if is_urgent(lane) => {
+                port.active.set(priority, true);
+                return port.queues[priority].urgent.push_back((index, lane));
+            }
+            (Lane::Request, Some((id, _))) => id,
+            _ => port.queues[priority].unmetered,
+        };
+        self.groups[id].ready.push_back((index, lane));
+        self.list(id);
+    }
+
+    #[inline]
     fn list(&mut self, id: usize) {
         let group = &mut self.groups[id];
         if !group.listed && group.can_send() {
             group.listed = true;
-            self.ports[usize::from(group.port.0)].groups.push_back(id);
+            let (port, priority) = (&mut self.ports[usize::from(group.queue.0.0)], group.queue.1);
+            port.queues[priority].groups.push_back(id);
+            port.active.set(priority, true);
         }
     }
 
-    /// Who sends next on `port`. Follow a grant with [`served`](Self::served).
+    /// Who sends next on a port, among the priorities that are `open`. Follow a grant with
+    /// [`served`](Self::served).
     #[inline]
-    pub fn next(&mut self, port: PortId) -> Option<Grant> {
-        let port = &mut self.ports[usize::from(port.0)];
-        if let Some(&index) = port.acks.front() {
-            return Some(Grant { index, lane: Lane::Ack, last: true });
-        }
+    pub fn next(&mut self, id: PortId, open: Priorities) -> Option<Grant> {
+        let port = &mut self.ports[usize::from(id.0)];
         loop {
-            let group = &mut self.groups[*port.groups.front()?];
-            if let Some(&(index, lane)) = group.ready.front().filter(|_| group.can_send()) {
-                let last = port.turn == 1 || group.in_flight + 1 == group.window;
-                return Some(Grant { index, lane, last });
+            let priority = port.arbiter.pick(port.active & open)?;
+            let queue = &mut port.queues[priority];
+            let grant = |&(index, lane), fills_window| Grant {
+                index,
+                lane,
+                queue: (id, priority),
+                fills_window,
+            };
+            if let Some(first) = queue.urgent.front() {
+                return Some(grant(first, false));
+            }
+            let Some(&group) = queue.groups.front() else {
+                port.active.set(priority, false);
+                continue;
+            };
+            let group = &mut self.groups[group];
+            if let Some(first) = group.ready.front().filter(|_| group.can_send()) {
+                return Some(grant(first, group.in_flight + 1 == group.window));
             }
             group.listed = false;
-            port.groups.pop_front();
+            queue.groups.pop_front();
         }
     }
 
-    /// Ends a grant. `more` says whether the lane has another packet for this port.
+    /// Ends a grant, on which a QP sent `len` bytes.
     #[inline]
-    pub fn served(&mut self, port: PortId, grant: Grant, ticket: &mut Ticket, more: bool) {
-        let port = &mut self.ports[usize::from(port.0)];
-        if grant.lane == Lane::Ack {
-            port.acks.pop_front();
-        } else if more && !grant.last {
-            port.turn -= 1;
+    pub fn served(&mut self, grant: Grant, len: usize, ticket: &mut Ticket, qp: &Qp) {
+        // Each UD send has a destination of its own.
+        let stays = || qp.path().is_some() || self.queue_of(qp, grant.lane) == Some(grant.queue);
+        let more = qp.wants(grant.lane) && stays();
+        let (port, priority) = (&mut self.ports[usize::from(grant.queue.0.0)], grant.queue.1);
+        if port.active != Priorities::only(priority) {
+            port.arbiter.charge(priority, len);
+        }
+        let queue = &mut port.queues[priority];
+        if is_urgent(grant.lane) {
+            queue.urgent.pop_front();
+        } else if more && queue.turn > 1 && !grant.fills_window {
+            queue.turn -= 1;
             return;
-        } else if let Some(id) = port.groups.pop_front() {
-            port.turn = TURN;
+        } else if let Some(id) = queue.groups.pop_front() {
+            queue.turn = TURN;
             self.groups[id].ready.pop_front();
             self.groups[id].listed = false;
             self.list(id);
@@ -191,9 +277,9 @@ impl Scheduler {
         ticket.queued[grant.lane as usize] = false;
     }
 
-    /// Whether any port may have something to send.
+    /// The priorities of a port that may have something to send.
     #[inline]
-    pub fn has_work(&self) -> bool {
-        self.ports.iter().any(|port| !port.acks.is_empty() || !port.groups.is_empty())
+    pub fn active(&self, port: usize) -> Priorities {
+        self.ports[port].active
     }
 }

@@ -1,7 +1,7 @@
 //! The verbs: how a program makes objects, posts work and takes completions.
 
-use xroce_transport::{Access, Completion, Counters, CqId, Event, Path, PdId, PostError, Qp};
-use xroce_transport::{QpConfig, QpError, QpState, QpType, Qpn, ReceiveParams, ReceiveQueue};
+use xroce_transport::{Access, Completion, CqId, Event, Path, PdId, PostError, Qp};
+use xroce_transport::{QpConfig, QpError, QpType, Qpn, ReceiveParams, ReceiveQueue};
 use xroce_transport::{SendParams, SendRequest, Sge, SrqId, Transition, limits};
 
 use super::resources::Cq;
@@ -210,12 +210,11 @@ impl Engine {
         qp.modify(transition, &mut self.resources)?;
         match (transition, qp.path()) {
             (Transition::Reset, _) => self.scheduler.leave(index, ticket),
-            (Transition::ReadyToSend(params), Some(path)) if qp.config().qp_type == QpType::Rc => {
-                self.scheduler.join(
-                    ticket,
-                    (path.port(), path.network().destination),
-                    params.window,
-                );
+            (Transition::ReadyToReceive(_), Some(path)) => {
+                qp.set_dcqcn(&self.ports[usize::from(path.port().0)].dcqcn)
+            }
+            (Transition::ReadyToSend(params), _) if qp.config().qp_type == QpType::Rc => {
+                self.scheduler.join(ticket, qp, params.window);
             }
             _ => {}
         }
@@ -276,19 +275,8 @@ impl Engine {
     }
 
     #[inline]
-    fn qp(&self, qpn: Qpn) -> Result<&Qp, VerbsError> {
+    pub(super) fn qp(&self, qpn: Qpn) -> Result<&Qp, VerbsError> {
         let slot = self.index(qpn).and_then(|index| self.slots[usize::from(index)].as_ref());
         slot.map(|slot| &slot.qp).ok_or(NO_QP)
-    }
-
-    /// A QP's state.
-    pub fn qp_state(&self, qpn: Qpn) -> Result<QpState, VerbsError> {
-        self.qp(qpn).map(Qp::state)
-    }
-
-    /// What one QP has counted.
-    #[inline]
-    pub fn qp_counters(&self, qpn: Qpn) -> Result<&Counters, VerbsError> {
-        self.qp(qpn).map(Qp::counters)
     }
 }

@@ -46,6 +46,11 @@ pub fn xdp(interface: u32) -> Result<Option<Claim>, Error> {
     claim(&format!("xdp/{interface}"))
 }
 
+/// Takes the interface with this index as a switch's port.
+pub fn switch_port(interface: u32) -> Result<Option<Claim>, Error> {
+    claim(&format!("switch/{interface}"))
+}
+
 /// Holds UDP port 4791, so that the kernel answers the RoCE that it sees with no ICMP error.
 /// If the port is taken, its holder does the same.
 pub fn hold_roce_port() -> Vec<Socket> {

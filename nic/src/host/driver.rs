@@ -1,11 +1,11 @@
-//! An interface's driver, through ethtool's ioctl, which unlike sysfs follows the network
-//! namespace.
+//! An interface's driver.
 
 use std::fs;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use socket2::{Domain, Socket, Type};
+use xroce_transport::Rate;
+
+use super::ethtool::{Query, query, text};
 
 /// What an interface's driver says of itself.
 #[derive(Clone, Debug, Default)]
@@ -23,51 +23,36 @@ pub struct Driver {
     pub speed: Option<u32>,
 }
 
-/// The answer to an ethtool command, as words. No answer used here is longer.
-fn ethtool(interface: &str, command: u32) -> Option<[u32; 64]> {
-    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None).ok()?;
-    let mut answer = [0; 64];
-    answer[0] = command;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: answer.as_mut_ptr().cast() },
-    };
-    let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
-    name.zip(interface.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
-    // SAFETY: `request` holds a terminated name and points to `answer`, which outlives the call
-    // and is longer than what any of the commands below writes.
-    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
-    (result >= 0).then_some(answer)
-}
-
-fn text(words: &[u32]) -> String {
-    let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
-    bytes.take_while(|byte| *byte != 0).map(char::from).collect()
-}
-
 impl Driver {
     /// Asks the driver of an interface. What it does not say has a default.
     pub fn of(interface: &str) -> Self {
-        const GET_SETTINGS: u32 = 0x01;
-        const GET_DRIVER: u32 = 0x03;
-        const GET_RINGS: u32 = 0x10;
-        const GET_CHANNELS: u32 = 0x3c;
-        let info = ethtool(interface, GET_DRIVER).unwrap_or([0; _]);
+        let info = query(interface, Query::Driver).unwrap_or([0; _]);
         // The speed's two halves are the first 16-bit fields of words 3 and 7.
         let half = |word: u32| {
             u32::from(u16::from_ne_bytes([word.to_ne_bytes()[0], word.to_ne_bytes()[1]]))
         };
         let speed =
-            ethtool(interface, GET_SETTINGS).map(|words| half(words[7]) << 16 | half(words[3]));
+            query(interface, Query::Settings).map(|words| half(words[7]) << 16 | half(words[3]));
         Self {
             name: text(&info[1..9]),
             bus: text(&info[25..33]),
             // Receive-only channels, plus combined ones.
-            queues: ethtool(interface, GET_CHANNELS)
+            queues: query(interface, Query::Channels)
                 .map_or(1, |words| (words[5] + words[8]).max(1)),
-            ring: ethtool(interface, GET_RINGS).map(|words| words[5]).filter(|ring| *ring > 0),
+            ring: query(interface, Query::Rings).map(|words| words[5]).filter(|ring| *ring > 0),
             speed: speed.filter(|speed| (1..u32::MAX).contains(speed)),
         }
+    }
+
+    /// The link's speed, or 10 Gb/s if that is not known.
+    pub fn rate(&self) -> Rate {
+        Rate::from_bps(1e6 * f64::from(self.speed.unwrap_or(10_000)))
+    }
+
+    /// Whether no hardware of its own stands between it and pause frames.
+    pub fn is_virtual(&self) -> bool {
+        let emulated = ["virtio_net", "vmxnet3", "tun", "bridge", "hv_netvsc", "vif"];
+        self.bus.is_empty() || emulated.contains(&&*self.name)
     }
 
     /// The largest MTU at which it runs XDP with one buffer for each frame, if the driver is one

@@ -32,6 +32,8 @@ pub struct Interface {
     pub carrier: bool,
     /// Its VLAN ID, if it is a VLAN device.
     pub vlan: Option<u16>,
+    /// The note that `ip link set alias` left on it.
+    pub alias: String,
     /// The interface that it sits on, if that is in this network namespace.
     pub(crate) parent: Option<u32>,
     /// The XDP program that is attached to it.
@@ -55,6 +57,12 @@ impl Interface {
     pub fn with_address(address: IpAddr) -> Result<Option<Self>, Error> {
         let owner = addresses()?.into_iter().find(|(_, other)| *other == address);
         Ok(owner.and_then(|(index, _)| Self::with_index(index).ok()))
+    }
+
+    /// The interface that carries its frames: for a VLAN device its parent, or else itself.
+    pub fn port(&self) -> Result<Self, Error> {
+        let parent = self.vlan.and(self.parent).map(Self::with_index).transpose();
+        Ok(parent.map_err(Error::os("read the VLAN's parent"))?.unwrap_or_else(|| self.clone()))
     }
 
     pub(crate) fn with_index(index: u32) -> io::Result<Self> {
@@ -86,6 +94,7 @@ impl Interface {
             match attribute {
                 LinkAttribute::IfName(name) => this.name = name,
                 LinkAttribute::Address(mac) => this.mac = Mac(mac.try_into().unwrap_or_default()),
+                LinkAttribute::IfAlias(alias) => this.alias = alias,
                 LinkAttribute::Mtu(mtu) => this.mtu = mtu as usize,
                 LinkAttribute::Link(parent) => this.parent = Some(parent),
                 LinkAttribute::LinkNetNsId(_) => parent_elsewhere = true,

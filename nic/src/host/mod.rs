@@ -1,14 +1,23 @@
-//! What the kernel knows: interfaces, addresses, routes, neighbours and drivers. None of it is on
-//! the packet path.
+//! What the kernel knows: interfaces, addresses, routes, neighbours, drivers and DCB. None of it is
+//! on the packet path.
 
 pub(crate) mod claims;
+pub(crate) mod classes;
+mod dcb;
 mod driver;
+mod ethtool;
 mod interface;
+mod lldp;
+pub mod namespace;
 pub(crate) mod netlink;
+mod pauses;
 pub(crate) mod privileges;
 mod routes;
 
+pub use dcb::{Dcb, DcbSettings};
 pub use driver::Driver;
 pub use interface::{GidTable, Interface};
+pub use lldp::{Dcbx, LldpPort};
+pub use pauses::HardwarePauses;
 pub use routes::NextHop;
 pub(crate) use routes::Routes;

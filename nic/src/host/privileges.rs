@@ -1,6 +1,6 @@
 //! Explains a refusal by the kernel in terms of what the process lacks.
 
-use std::fs;
+use std::{fs, io};
 
 use nix::sys::resource::{Resource, getrlimit};
 
@@ -30,12 +30,18 @@ fn in_user_namespace() -> bool {
 }
 
 /// Names those of `needed` that the process lacks, with the fix. `None` if that is not the cause.
-pub fn missing(needed: &[Capability]) -> Option<String> {
+fn missing(needed: &[Capability]) -> Option<String> {
     let lacking: Vec<_> = needed.iter().filter(|cap| !has(**cap)).map(|(name, _)| *name).collect();
     if !lacking.is_empty() {
         return Some(format!("missing {}: {FIX}", lacking.join(", ")));
     }
     in_user_namespace().then(|| "not allowed inside a user namespace: run as root".into())
+}
+
+/// An error of something that takes the capabilities in `needed`, as its cause and the fix.
+pub fn explain(error: &io::Error, needed: &[Capability]) -> String {
+    let denied = error.kind() == io::ErrorKind::PermissionDenied;
+    denied.then(|| missing(needed)).flatten().unwrap_or_else(|| error.to_string())
 }
 
 /// Says so, with the fix, if the limit on locked memory is below `bytes`.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME};
-use xroce_transport::{Counter, Counters};
+use xroce_transport::{Counter, Counters, Priorities};
 
 use super::{BATCH, Fill, Link};
 
@@ -74,7 +74,10 @@ impl Link for MemoryLink {
         let ring = &mut *lock(&self.tx);
         for count in 0..BATCH {
             let buffer = &mut ring.buffers[ring.tail];
-            let Some(len) = fill(&mut FrameMut::from(&mut buffer.bytes[..])) else { return count };
+            let Some(len) = fill(Priorities::ALL, &mut FrameMut::from(&mut buffer.bytes[..]))
+            else {
+                return count;
+            };
             buffer.len = len;
             match ring.after(ring.tail) {
                 next if next == ring.head => ring.dropped += 1,
@@ -86,6 +89,11 @@ impl Link for MemoryLink {
 
     fn capacity(&self) -> usize {
         lock(&self.rx).buffers.len() - 1
+    }
+
+    fn waiting(&mut self) -> usize {
+        let ring = lock(&self.rx);
+        (ring.tail + ring.buffers.len() - ring.head) % ring.buffers.len()
     }
 
     fn count_drops(&mut self, counters: &mut Counters) {

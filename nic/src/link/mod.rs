@@ -2,22 +2,24 @@
 
 mod memory;
 pub(crate) mod packet;
+pub(crate) mod wire;
 pub(crate) mod xsk;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use xroce_transport::Counters;
-use xroce_transport::wire::{Frame, FrameMut};
+use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME};
+use xroce_transport::{Counters, Nanos, Priorities};
 
 pub use memory::MemoryLink;
 
 /// The most frames that move in one go. One kick of an AF_XDP socket sends no more.
 pub const BATCH: usize = 32;
 
-/// Builds a frame in the room that it is lent, and returns its length; `None` if there is nothing
-/// to send.
-pub type Fill<'a> = dyn FnMut(&mut FrameMut<'_>) -> Option<usize> + 'a;
+/// Builds a frame of one of the given priorities in the room that it is lent, and returns its
+/// length; `None` if there is nothing to send. A link with a ring for each traffic class asks for
+/// each apart.
+pub type Fill<'a> = dyn FnMut(Priorities, &mut FrameMut<'_>) -> Option<usize> + 'a;
 
 /// A source and sink of Ethernet frames. It lends its own buffers, and never blocks.
 pub trait Link {
@@ -33,8 +35,21 @@ pub trait Link {
         false
     }
 
+    /// When it next has room, if it is a simulated wire that is busy.
+    fn ready_at(&self) -> Nanos {
+        0
+    }
+
     /// How many frames of the largest size can arrive before any must be taken.
     fn capacity(&self) -> usize;
+
+    /// How much of that capacity is in use.
+    fn waiting(&mut self) -> usize;
+
+    /// The longest frame that it can send.
+    fn max_frame(&self) -> usize {
+        MAX_FRAME
+    }
 
     /// Adds the frames that were lost inside this link since it was opened.
     fn count_drops(&mut self, counters: &mut Counters);
@@ -42,32 +57,6 @@ pub trait Link {
     /// The descriptors that become readable when a frame arrives.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         Vec::new()
-    }
-}
-
-impl<L: Link + ?Sized> Link for Box<L> {
-    fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
-        (**self).receive(max, take)
-    }
-
-    fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {
-        (**self).transmit(fill)
-    }
-
-    fn has_backlog(&self) -> bool {
-        (**self).has_backlog()
-    }
-
-    fn capacity(&self) -> usize {
-        (**self).capacity()
-    }
-
-    fn count_drops(&mut self, counters: &mut Counters) {
-        (**self).count_drops(counters);
-    }
-
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        (**self).descriptors()
     }
 }
 
@@ -81,6 +70,19 @@ pub(crate) fn set_option<T: Copy>(
     // SAFETY: the kernel reads `len` bytes at `pointer`, which is exactly `value`.
     let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, len) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Reads such an option.
+pub(crate) fn get_option<const N: usize>(
+    socket: &impl AsRawFd,
+    (level, name): (libc::c_int, libc::c_int),
+) -> io::Result<[u8; N]> {
+    let (mut bytes, mut len) = ([0; N], N as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, which is exactly `bytes`.
+    let result = unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, name, bytes.as_mut_ptr().cast(), &mut len)
+    };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(bytes) }
 }
 
 /// Lets a socket have a transmit ring's worth of frames in the driver. The default allows about

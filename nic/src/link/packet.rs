@@ -9,13 +9,15 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use socket2::{Domain, SockFilter, Socket, Type};
 use xroce_ebpf::Selector;
-use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME, ROCE_PORT};
-use xroce_transport::{Counter, Counters};
+use xroce_transport::wire::{Frame, FrameMut, Pause, ROCE_PORT};
+use xroce_transport::{Counter, Counters, Mac, Priorities};
 
-use super::{BATCH, Fill, Link, enlarge_send_buffer, set_option};
+use super::{BATCH, Fill, Link, enlarge_send_buffer, get_option, set_option};
 
 /// A ring slot: the kernel's header, then any frame of ours.
 const SLOT: usize = 4352;
+/// The longest frame: a tagged one at MTU 4200.
+const MAX_FRAME: usize = 4218;
 const BLOCK: usize = 1 << 16;
 const SLOTS_PER_BLOCK: usize = BLOCK / SLOT;
 
@@ -55,14 +57,32 @@ impl Ring {
         self.blocks * SLOTS_PER_BLOCK
     }
 
-    /// Lends the next frame to `take`. False if none has come.
-    fn pop(&mut self, take: &mut dyn FnMut(Frame<'_>)) -> bool {
-        let offset = self.next / SLOTS_PER_BLOCK * BLOCK + self.next % SLOTS_PER_BLOCK * SLOT;
-        // SAFETY: `next` is less than the slot count, so the slot lies inside the mapping.
+    /// A slot, counted round the ring, and its status.
+    fn slot(&self, index: usize) -> (NonNull<u8>, &AtomicU32) {
+        let index = if index < self.slots() { index } else { index % self.slots() };
+        let offset = index / SLOTS_PER_BLOCK * BLOCK + index % SLOTS_PER_BLOCK * SLOT;
+        // SAFETY: `index` is less than the slot count, so the slot lies inside the mapping.
         let slot = unsafe { self.base.add(offset) };
         // SAFETY: a slot starts with its aligned status word, which the kernel and we only ever
         // read and write whole.
-        let status = unsafe { AtomicU32::from_ptr(slot.cast().as_ptr()) };
+        (slot, unsafe { AtomicU32::from_ptr(slot.cast().as_ptr()) })
+    }
+
+    /// How many frames have come, to an eighth of the ring.
+    fn waiting(&self) -> usize {
+        let filled = |ahead: &usize| {
+            self.slot(self.next + ahead).1.load(Ordering::Relaxed) & libc::TP_STATUS_USER != 0
+        };
+        (1..8)
+            .map(|eighths| eighths * self.slots() / 8)
+            .take_while(filled)
+            .last()
+            .map_or(0, |ahead| ahead + 1)
+    }
+
+    /// Lends the next frame to `take`. False if none has come.
+    fn pop(&mut self, take: &mut dyn FnMut(Frame<'_>)) -> bool {
+        let (slot, status) = self.slot(self.next);
         if status.load(Ordering::Acquire) & libc::TP_STATUS_USER == 0 {
             return false;
         }
@@ -104,7 +124,7 @@ pub struct PacketLink {
 
 /// The classic BPF twin of the XDP filter. The kernel has taken any tag off by now, and the
 /// engine checks the address.
-fn filter(selector: Selector) -> Vec<SockFilter> {
+fn filter(vlan: Option<u16>, qpn_block: u8) -> Vec<SockFilter> {
     use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JA, BPF_JEQ};
     use libc::{BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_LDX, BPF_RET, BPF_W};
     const IS: u32 = BPF_JMP | BPF_JEQ | BPF_K;
@@ -121,7 +141,7 @@ fn filter(selector: Selector) -> Vec<SockFilter> {
         (HALF, 0, 0, ancillary(libc::SKF_AD_VLAN_TAG)),
         (BPF_ALU | BPF_AND | BPF_K, 0, 0, 0xfff),
         (IS, 1, 0, 0),
-        (IS, 0, DROP, selector.vlan.unwrap_or(0).into()),
+        (IS, 0, DROP, vlan.unwrap_or(0).into()),
         (HALF, 0, 0, 12),
         (IS, 0, 7, libc::ETH_P_IP as u32),
         // IPv4, without options and not a fragment.
@@ -140,7 +160,7 @@ fn filter(selector: Selector) -> Vec<SockFilter> {
         (BPF_LD | BPF_H | BPF_IND, 0, 0, 2),
         (IS, 0, DROP, ROCE_PORT.into()),
         (BPF_LD | BPF_B | BPF_IND, 0, 0, 8 + 5),
-        (IS, 0, DROP, selector.qpn_block.into()),
+        (IS, 0, DROP, qpn_block.into()),
         (BPF_RET | BPF_K, 0, 0, u32::MAX),
         (BPF_RET | BPF_K, 0, 0, 0),
     ];
@@ -152,33 +172,86 @@ fn filter(selector: Selector) -> Vec<SockFilter> {
     program.into_iter().enumerate().map(resolve).collect()
 }
 
+/// Has a socket hear one EtherType on an interface, or with 0 nothing.
+fn bind(socket: &Socket, interface: u32, ethertype: u16) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: ethertype.to_be(),
+        sll_ifindex: interface as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let len = size_of_val(&address) as libc::socklen_t;
+    // SAFETY: the kernel reads `len` bytes, which is exactly `address`.
+    if unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // An interface that is down leaves an error behind, which would keep `poll` awake.
+    socket.take_error().map(drop)
+}
+
+/// A socket that hears nothing yet. While it is open, the interface accepts a multicast address,
+/// or without one every address.
+fn member(interface: u32, group: Option<Mac>) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+    let mut request = libc::packet_mreq {
+        mr_ifindex: interface as i32,
+        mr_type: group.map_or(libc::PACKET_MR_PROMISC, |_| libc::PACKET_MR_MULTICAST) as u16,
+        mr_alen: 6,
+        mr_address: [0; 8],
+    };
+    request.mr_address[..6].copy_from_slice(&group.unwrap_or_default().0);
+    set_option(&socket, (libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP), request).map(|()| socket)
+}
+
+/// Keeps an interface promiscuous while it is open.
+pub fn promiscuous(interface: u32) -> io::Result<Socket> {
+    member(interface, None)
+}
+
+/// A plain socket for one of the link's own protocols.
+pub fn open_for(interface: u32, ethertype: u16, group: Mac) -> io::Result<Socket> {
+    let socket = member(interface, Some(group))?;
+    bind(&socket, interface, ethertype).map(|()| socket)
+}
+
 impl PacketLink {
     /// Opens a socket on the interface with this index, with room for `frames` received frames.
     pub fn open(interface: u32, selector: Selector, frames: usize) -> io::Result<Self> {
-        // Without a protocol it hears nothing until it is bound, and by then it has its filter.
         let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
-        socket.attach_filter(&filter(selector))?;
+        if let Selector::Roce { vlan, qpn_block } = selector {
+            socket.attach_filter(&filter(vlan, qpn_block))?;
+        }
+        Self::with_socket(socket, (interface, libc::ETH_P_ALL as u16), frames)
+    }
+
+    /// Opens one that hears pause frames.
+    pub fn for_pauses(interface: u32) -> io::Result<Self> {
+        let socket = member(interface, Some(Pause::DESTINATION))?;
+        Self::with_socket(socket, (interface, Pause::ETHERTYPE), 4 * SLOTS_PER_BLOCK)
+    }
+
+    /// Opens one that only sends, on whichever queue the kernel has for a priority.
+    pub fn for_priority(interface: u32, priority: usize) -> io::Result<Self> {
+        let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
+        socket.set_priority(priority as u32)?;
+        Self::with_socket(socket, (interface, 0), 1)
+    }
+
+    /// Without a protocol a socket hears nothing until it is bound, and by then it has its ring.
+    fn with_socket(
+        socket: Socket,
+        (interface, ethertype): (u32, u16),
+        frames: usize,
+    ) -> io::Result<Self> {
         // Like AF_XDP, this bypasses the qdisc and every tap, our own too.
         set_option(&socket, (libc::SOL_PACKET, libc::PACKET_QDISC_BYPASS), 1)?;
         set_option(&socket, (libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING), 1)?;
         enlarge_send_buffer(&socket);
         let ring = Ring::map(&socket, frames)?;
-        let address = libc::sockaddr_ll {
-            sll_family: libc::AF_PACKET as u16,
-            sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
-            sll_ifindex: interface as i32,
-            sll_hatype: 0,
-            sll_pkttype: 0,
-            sll_halen: 0,
-            sll_addr: [0; 8],
-        };
-        let len = size_of_val(&address) as libc::socklen_t;
-        // SAFETY: the kernel reads `len` bytes, which is exactly `address`.
-        if unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // An interface that is down leaves an error behind, which would keep `poll` awake.
-        socket.take_error()?;
+        bind(&socket, interface, ethertype)?;
         let (buffers, drops) = (vec![[0; MAX_FRAME]; BATCH], Counters::default());
         Ok(Self { socket, ring, buffers, lens: [0; BATCH], unsent: 0..0, drops })
     }
@@ -224,7 +297,8 @@ impl Link for PacketLink {
         let mut count = 0;
         if self.unsent.is_empty() {
             while count < BATCH
-                && let Some(len) = fill(&mut FrameMut::from(&mut self.buffers[count][..]))
+                && let Some(len) =
+                    fill(Priorities::ALL, &mut FrameMut::from(&mut self.buffers[count][..]))
             {
                 self.lens[count] = len;
                 count += 1;
@@ -243,16 +317,20 @@ impl Link for PacketLink {
         self.ring.slots()
     }
 
+    fn waiting(&mut self) -> usize {
+        self.ring.waiting()
+    }
+
+    fn max_frame(&self) -> usize {
+        MAX_FRAME
+    }
+
     fn count_drops(&mut self, counters: &mut Counters) {
-        let mut stats = libc::tpacket_stats { tp_packets: 0, tp_drops: 0 };
-        let mut len = size_of_val(&stats) as libc::socklen_t;
-        let (socket, out) = (self.socket.as_raw_fd(), (&raw mut stats).cast());
-        // SAFETY: the kernel writes at most `len` bytes, which is exactly `stats`.
-        unsafe {
-            libc::getsockopt(socket, libc::SOL_PACKET, libc::PACKET_STATISTICS, out, &mut len)
-        };
-        // Reading resets the kernel's count.
-        self.drops.add(Counter::HostRxRingFull, stats.tp_drops.into());
+        // The frames seen and those dropped. Reading resets both.
+        let [_, _, _, _, dropped @ ..] =
+            get_option::<8>(&self.socket, (libc::SOL_PACKET, libc::PACKET_STATISTICS))
+                .unwrap_or_default();
+        self.drops.add(Counter::HostRxRingFull, u32::from_ne_bytes(dropped).into());
         *counters += &self.drops;
     }
 

@@ -10,8 +10,8 @@ use std::io;
 use std::num::NonZeroU32;
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 
-use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME};
-use xroce_transport::{Counter, Counters};
+use xroce_transport::wire::{Frame, FrameMut};
+use xroce_transport::{Counter, Counters, Priorities};
 use xsk_rs::config::{BindFlags, Interface, LibxdpFlags, QueueSize, SocketConfig, UmemConfig};
 use xsk_rs::{CompQueue, FillQueue, FrameDesc, RxQueue, Socket, TxQueue, Umem};
 
@@ -37,11 +37,21 @@ pub struct Options {
     pub zero_copy: bool,
     /// Whether a frame may take several chunks, which needs Linux 6.6.
     pub multi_buffer: bool,
+    /// The queue that each priority is sent on.
+    pub tx_queues: [u32; 8],
 }
 
 impl Options {
+    /// The queues that send, each with its priorities.
+    fn senders(&self) -> impl Iterator<Item = (usize, Priorities)> {
+        let priorities =
+            |queue| (0..8).filter(|priority| self.tx_queues[*priority] == queue).collect();
+        let all = (0..self.queues).rev().map(move |queue| (queue as usize, priorities(queue)));
+        all.filter(|(_, priorities): &(_, Priorities)| !priorities.is_empty())
+    }
+
     fn chunks(&self) -> usize {
-        TX_CHUNKS + self.queues as usize * self.rx_chunks as usize
+        self.senders().count() * TX_CHUNKS + self.queues as usize * self.rx_chunks as usize
     }
 
     /// The bytes that the kernel locks.
@@ -61,23 +71,31 @@ struct Queue {
     next: usize,
 }
 
+/// One traffic class's transmit ring. It has chunks of its own, so that the hardware can pause it
+/// alone.
+#[derive(Debug)]
+struct Sender {
+    queue: usize,
+    priorities: Priorities,
+    /// Its idle chunks. The last one freed is the first one used, so it is in the cache.
+    free: Vec<FrameDesc>,
+    /// The kernel has not yet taken all of the ring.
+    backlog: bool,
+}
+
 #[derive(Debug)]
 pub struct XskLink {
     options: Options,
-    /// Transmission uses the first.
     queues: Vec<Queue>,
+    senders: Vec<Sender>,
     /// The queue that is read first next time.
     next_queue: usize,
     umem: Umem,
     /// Where the UMEM starts, only to prefetch from.
     base: usize,
-    /// The idle transmit chunks. The last one freed is the first one used, so it is in the cache.
-    free: Vec<FrameDesc>,
     descs: [FrameDesc; 2 * BATCH + MAX_PIECES],
     /// For a frame in more than two pieces.
     joined: Vec<u8>,
-    /// The kernel has not yet taken all of the transmit ring.
-    backlog: bool,
     refused: u64,
 }
 
@@ -122,9 +140,15 @@ impl XskLink {
             .bind_flags(flags)
             .build();
         let interface = Interface::new(CString::new(interface)?);
-        let rx_chunks = free.split_off(TX_CHUNKS);
+        let sender = |(queue, priorities)| Sender {
+            queue,
+            priorities,
+            free: free.drain(..TX_CHUNKS).collect(),
+            backlog: false,
+        };
+        let senders = options.senders().map(sender).collect();
         let mut queues = Vec::new();
-        for (id, chunks) in (0..).zip(rx_chunks.chunks(options.rx_chunks as usize)) {
+        for (id, chunks) in (0..).zip(free.chunks(options.rx_chunks as usize)) {
             // SAFETY: each queue is bound once, and libxdp loads no program to detach twice.
             let socket = unsafe { Socket::new(config, &umem, &interface, id) };
             let (tx, rx, rings) = socket.map_err(os_error)?;
@@ -133,31 +157,15 @@ impl XskLink {
             unsafe { fill.produce(chunks) };
             queues.push(Queue { rx, fill, tx, completions, chunks: chunks.into(), next: 0 });
         }
-        enlarge_send_buffer(queues[0].tx.fd());
+        options.senders().for_each(|(queue, _)| enlarge_send_buffer(queues[queue].tx.fd()));
         let descs = [FrameDesc::default(); _];
         let joined = Vec::with_capacity(MAX_PIECES * CHUNK);
-        Ok(Self {
-            options,
-            queues,
-            next_queue: 0,
-            umem,
-            base,
-            free,
-            descs,
-            joined,
-            backlog: false,
-            refused: 0,
-        })
+        Ok(Self { options, queues, next_queue: 0, umem, base, senders, descs, joined, refused: 0 })
     }
 
     /// The sockets, by queue.
     pub fn sockets(&self) -> impl Iterator<Item = RawFd> {
         self.queues.iter().map(|queue| queue.rx.fd().as_raw_fd())
-    }
-
-    /// The longest frame that it can move.
-    pub fn max_frame(&self) -> usize {
-        if self.options.multi_buffer { MAX_FRAME } else { CHUNK_ROOM }
     }
 
     fn receive_from(&mut self, queue: usize, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
@@ -202,11 +210,12 @@ impl XskLink {
     }
 
     /// Takes back the chunks that have been sent.
-    fn reclaim(&mut self) {
+    fn reclaim(&mut self, sender: usize) {
+        let Sender { queue, free, .. } = &mut self.senders[sender];
         loop {
             // SAFETY: the descriptors are only overwritten, with chunks of this UMEM.
-            let count = unsafe { self.queues[0].completions.consume(&mut self.descs) };
-            self.free.extend_from_slice(&self.descs[..count]);
+            let count = unsafe { self.queues[*queue].completions.consume(&mut self.descs) };
+            free.extend_from_slice(&self.descs[..count]);
             if count < self.descs.len() {
                 break;
             }
@@ -214,28 +223,30 @@ impl XskLink {
     }
 
     /// Has `fill` build one frame, and adds its descriptors to the `count` in `descs`.
-    fn build(&mut self, count: usize, fill: &mut Fill<'_>) -> Option<usize> {
-        let [.., tail, head] = &mut self.free[..] else { return None };
+    fn build(&mut self, sender: usize, count: usize, fill: &mut Fill<'_>) -> Option<usize> {
+        let Sender { priorities, free, .. } = &mut self.senders[sender];
+        let [.., tail, head] = &mut free[..] else { return None };
         // SAFETY: these are two different chunks from the free list, so no one else uses them.
         let (mut first, mut second) =
             unsafe { (self.umem.data_mut(head), self.umem.data_mut(tail)) };
         first.cursor().set_pos(CHUNK_ROOM);
         second.cursor().set_pos(CHUNK_ROOM);
-        let len = fill(&mut FrameMut::new(first.contents_mut(), second.contents_mut()))?;
+        let len =
+            fill(*priorities, &mut FrameMut::new(first.contents_mut(), second.contents_mut()))?;
         first.cursor().set_pos(len.min(CHUNK_ROOM));
         second.cursor().set_pos(len.saturating_sub(CHUNK_ROOM));
         let pieces = len.div_ceil(CHUNK_ROOM);
         head.set_options(if pieces > 1 { CONTINUED } else { 0 });
         for desc in &mut self.descs[count..count + pieces] {
-            *desc = self.free.pop()?;
+            *desc = free.pop()?;
         }
         Some(count + pieces)
     }
 
     /// Has the kernel work off the transmit ring. In copy mode a call sends a batch at most, and
     /// stops when the driver is full.
-    fn kick(&mut self) {
-        let tx = &mut self.queues[0].tx;
+    fn kick(&mut self, sender: usize) {
+        let tx = &mut self.queues[self.senders[sender].queue].tx;
         let mut room = tx.nb_free_exact();
         while tx.needs_wakeup() {
             // SAFETY: an empty write touches no memory.
@@ -250,7 +261,7 @@ impl XskLink {
                 break;
             }
         }
-        self.backlog = (room as usize) < TX_CHUNKS;
+        self.senders[sender].backlog = (room as usize) < TX_CHUNKS;
     }
 }
 
@@ -269,23 +280,38 @@ impl Link for XskLink {
     }
 
     fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {
-        self.reclaim();
-        let (mut frames, mut count) = (0, 0);
-        while count < BATCH
-            && let Some(more) = self.build(count, fill)
-        {
-            (frames, count) = (frames + 1, more);
-        }
-        // SAFETY: these chunks have left the free list. The ring has room for all of that list.
-        unsafe { self.queues[0].tx.produce(&self.descs[..count]) };
-        if count > 0 || self.backlog {
-            self.kick();
+        let mut frames = 0;
+        for sender in 0..self.senders.len() {
+            self.reclaim(sender);
+            let mut count = 0;
+            while count < BATCH
+                && let Some(more) = self.build(sender, count, fill)
+            {
+                (frames, count) = (frames + 1, more);
+            }
+            // SAFETY: these chunks have left the free list. The ring has room for all of that list.
+            unsafe { self.queues[self.senders[sender].queue].tx.produce(&self.descs[..count]) };
+            if count > 0 || self.senders[sender].backlog {
+                self.kick(sender);
+            }
         }
         frames
     }
 
     fn has_backlog(&self) -> bool {
-        self.backlog
+        self.senders.iter().any(|sender| sender.backlog)
+    }
+
+    fn waiting(&mut self) -> usize {
+        self.queues
+            .iter_mut()
+            .map(|queue| queue.rx.nb_avail_exact() as usize / 2)
+            .max()
+            .unwrap_or(0)
+    }
+
+    fn max_frame(&self) -> usize {
+        if self.options.multi_buffer { 2 * CHUNK_ROOM } else { CHUNK_ROOM }
     }
 
     fn capacity(&self) -> usize {

@@ -2,6 +2,7 @@
 
 mod access;
 mod flow;
+mod lossless;
 mod properties;
 mod requester;
 mod responder;

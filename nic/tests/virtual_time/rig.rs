@@ -181,7 +181,7 @@ impl Link for Port {
             // Older traffic, which must never show through.
             let mut room = [0xee; MAX_FRAME];
             let (head, tail) = room.split_at_mut(self.rng.random_range(MAX_HEADERS..1200));
-            let Some(len) = fill(&mut FrameMut::new(head, tail)) else { break };
+            let Some(len) = fill(Priorities::ALL, &mut FrameMut::new(head, tail)) else { break };
             self.launch(room[..len].to_vec());
             (self.sending_until, count) = (self.now + self.send_time, count + 1);
         }
@@ -190,6 +190,10 @@ impl Link for Port {
 
     fn capacity(&self) -> usize {
         self.capacity
+    }
+
+    fn waiting(&mut self) -> usize {
+        self.ring.len()
     }
 
     fn count_drops(&mut self, counters: &mut Counters) {

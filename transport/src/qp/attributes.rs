@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::wire::Service;
-use crate::{Access, CqId, Mtu, Path, PdId, Psn, Qpn, SrqId};
+use crate::{Access, Class, Congestion, CqId, Mtu, Path, PdId, Psn, Qpn, SrqId};
 
 /// The largest values that a QP accepts.
 pub mod limits {
@@ -106,6 +106,8 @@ pub struct QpConfig {
     pub max_sge: usize,
     /// The most inline data in a request. 0 by default.
     pub max_inline: usize,
+    /// How it reacts to CNPs, if it is connected. By default RC uses DCQCN, and UC nothing.
+    pub congestion: Congestion,
 }
 
 impl QpConfig {
@@ -121,6 +123,7 @@ impl QpConfig {
             receive_depth: 128,
             max_sge: 1,
             max_inline: 0,
+            congestion: if qp_type == QpType::Rc { Congestion::Dcqcn } else { Congestion::None },
         }
     }
 
@@ -155,12 +158,14 @@ pub struct ReceiveParams {
     pub max_dest_rd_atomic: u8,
     /// The code of the wait that its RNR NAKs ask for. 12 (0.64 ms) by default.
     pub min_rnr_timer: u8,
+    /// The class of its ACKs and NAKs. By default, its path's.
+    pub ack_class: Option<Class>,
 }
 
 impl ReceiveParams {
     /// The default settings.
     pub fn new(mtu: Mtu, remote: Option<Remote>) -> Self {
-        Self { mtu, remote, max_dest_rd_atomic: 16, min_rnr_timer: 12 }
+        Self { mtu, remote, max_dest_rd_atomic: 16, min_rnr_timer: 12, ack_class: None }
     }
 
     pub(crate) fn check(&self, qp_type: QpType) -> Result<(), QpError> {

@@ -8,17 +8,20 @@ pub use attributes::{
 };
 pub(crate) use context::{Context, Fatal};
 
+use crate::cc::{Notifier, Reaction};
 use crate::placement::Inbound;
 use crate::rc::{Requester, Responder};
 use crate::wire::{FrameMut, Network, Packet, Verb};
 use crate::{
-    Access, Counter, Counters, Data, Host, NEVER, Nanos, Operation, Path, PortId, PostError, Qpn,
-    SendRequest, Sge, Status, unreliable,
+    Access, Class, Congestion, CongestionState, Counter, Counters, Data, DcqcnParams, Host, NEVER,
+    Nanos, Operation, Path, PortId, PostError, Qpn, SendRequest, Sge, Status, unreliable,
 };
 
 /// The kinds of packet that a QP sends, which a NIC schedules apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
+    /// Congestion notifications.
+    Cnp,
     /// ACKs and NAKs.
     Ack,
     /// READ data and atomic results, which the peer's window paces.
@@ -44,6 +47,10 @@ pub struct Qp {
     requester: Option<Requester>,
     /// On UC and UD, how many packets of the oldest request have gone.
     sent: u32,
+    /// Set on a connected QP once it has its port's parameters.
+    notifier: Option<Notifier>,
+    /// Likewise, if it has congestion control.
+    reaction: Option<Reaction>,
 }
 
 impl Qp {
@@ -58,6 +65,8 @@ impl Qp {
             responder: None,
             requester: None,
             sent: 0,
+            notifier: None,
+            reaction: None,
         })
     }
 
@@ -93,6 +102,20 @@ impl Qp {
         self.remote.as_mut().map(|remote| &mut remote.path)
     }
 
+    /// Gives a connected QP its port's DCQCN parameters, and starts it at line rate.
+    pub fn set_dcqcn(&mut self, params: &DcqcnParams) {
+        if self.remote.is_some() {
+            self.notifier = Some(Notifier::new(params));
+            let wanted = self.config().congestion == Congestion::Dcqcn;
+            self.reaction = wanted.then(|| Reaction::new(params));
+        }
+    }
+
+    /// Where its congestion controller stands, if it has one.
+    pub fn congestion(&self, now: Nanos) -> Option<CongestionState> {
+        self.reaction.as_ref().map(|reaction| reaction.state(now))
+    }
+
     /// Changes its state. On an error nothing changes.
     pub fn modify(&mut self, transition: Transition, host: &mut impl Host) -> Result<(), QpError> {
         let reliable = self.config().qp_type == QpType::Rc;
@@ -101,6 +124,7 @@ impl Qp {
                 self.context.sq.clear();
                 self.inbound.clear();
                 (self.remote, self.responder, self.requester) = (None, None, None);
+                (self.notifier, self.reaction) = (None, None);
             }
             (_, Transition::Error) => self.fail(host),
             (QpState::Reset | QpState::Init, Transition::Init { access, qkey }) => {
@@ -228,11 +252,15 @@ impl Qp {
         if let Err(reason) = self.admit(network, packet) {
             return self.context.counters.bump(reason);
         }
+        let verb = packet.headers.opcode.verb;
         if network.congestion_experienced() {
-            self.context.counters.bump(Counter::NpEcnMarkedRocePackets);
+            self.handle_mark(now, verb);
+        }
+        if verb == Verb::Cnp {
+            return self.handle_cnp(now);
         }
         let Self { context, inbound, .. } = self;
-        let is_response = packet.headers.opcode.verb.is_response();
+        let is_response = verb.is_response();
         let outcome = match (&mut self.requester, &mut self.responder, &mut self.remote) {
             (Some(requester), ..) if is_response => requester.handle(now, packet, context, host),
             _ if is_response => return context.counters.bump(Counter::DropStaleResponse),
@@ -247,6 +275,26 @@ impl Qp {
         }
     }
 
+    /// ACKs and CNPs are not paced, so a mark on one is only counted.
+    fn handle_mark(&mut self, now: Nanos, verb: Verb) {
+        self.context.counters.bump(Counter::NpEcnMarkedRocePackets);
+        if let Some(notifier) =
+            self.notifier.as_mut().filter(|_| !matches!(verb, Verb::Ack | Verb::Cnp))
+        {
+            notifier.handle_mark(now);
+        }
+    }
+
+    fn handle_cnp(&mut self, now: Nanos) {
+        self.context.counters.bump(match &mut self.reaction {
+            Some(reaction) => {
+                reaction.handle_cnp(now);
+                Counter::RpCnpHandled
+            }
+            None => Counter::RpCnpIgnored,
+        });
+    }
+
     /// The checks that come before any protocol state is touched.
     #[inline]
     fn admit(&self, network: &Network, packet: &Packet<'_>) -> Result<(), Counter> {
@@ -258,8 +306,9 @@ impl Qp {
         if headers.bth.pkey() & 0x7fff != 0x7fff {
             return Err(Counter::DropBadPkey);
         }
+        // A switch may send a CNP from an address of its own.
         if headers.opcode.verb == Verb::Cnp {
-            return Err(Counter::RpCnpIgnored);
+            return Ok(());
         }
         if headers.opcode.service != self.config().qp_type.service() {
             return Err(Counter::DropBadOpcode);
@@ -271,27 +320,43 @@ impl Qp {
         }
     }
 
-    /// The port on which `lane` has a packet to send, if it has one.
+    /// Whether `lane` has a packet that may leave now.
     #[inline]
-    pub fn wants(&self, lane: Lane) -> Option<PortId> {
+    pub fn wants(&self, lane: Lane) -> bool {
         let sq = &self.context.sq;
-        let ready = match (lane, &self.requester, &self.responder) {
+        let paced = || !self.reaction.as_ref().is_some_and(Reaction::is_blocked);
+        match (lane, &self.requester, &self.responder) {
+            (Lane::Cnp, ..) => self.notifier.as_ref().is_some_and(Notifier::has_cnp),
             (Lane::Ack, _, Some(responder)) => responder.has_ack(),
-            (Lane::Response, _, Some(responder)) => responder.has_response(),
-            (Lane::Request, Some(requester), _) => requester.is_ready(sq),
-            (Lane::Request, None, None) => sq.front().is_some(),
+            (Lane::Response, _, Some(responder)) => responder.has_response() && paced(),
+            (Lane::Request, Some(requester), _) => requester.is_ready(sq) && paced(),
+            (Lane::Request, None, None) => sq.front().is_some() && paced(),
             _ => false,
-        };
-        if !ready {
-            return None;
         }
-        self.path().or_else(|| sq.destination(sq.head()).map(|to| &to.path)).map(Path::port)
+    }
+
+    /// The port and the class of the next packet of `lane`, if it has a way to go.
+    #[inline]
+    pub fn route(&self, lane: Lane) -> Option<(PortId, Class)> {
+        let sq = &self.context.sq;
+        let path = self.path().or_else(|| sq.destination(sq.head()).map(|to| &to.path))?;
+        let other = match lane {
+            Lane::Cnp => self.notifier.as_ref().map(|notifier| notifier.class),
+            Lane::Ack => self.responder.as_ref().and_then(|responder| responder.ack_class),
+            Lane::Response | Lane::Request => None,
+        };
+        let own = path.network().class();
+        let class = other.map_or(own, |other| Class {
+            pcp: own.pcp.map(|own| other.pcp.unwrap_or(own)),
+            ..other
+        });
+        Some((path.port(), class))
     }
 
     /// Builds the next packet of `lane` in `frame`, and returns its length. `None` if the lane is
     /// empty, or its request failed.
     ///
-    /// `pause` says that the QP may then have to wait for its next turn, so that a request must
+    /// `pause` says that the QP must then wait for its window to open, so that a request must
     /// ask for an ACK.
     #[inline]
     pub fn poll_transmit(
@@ -301,9 +366,15 @@ impl Qp {
         frame: &mut FrameMut<'_>,
         host: &mut impl Host,
     ) -> Option<usize> {
-        self.wants(lane)?;
+        if !self.wants(lane) {
+            return None;
+        }
         let context = &mut self.context;
         let built = match (lane, &mut self.requester, &mut self.responder, &self.remote) {
+            (Lane::Cnp, .., Some(remote)) => {
+                context.counters.bump(Counter::NpCnpSent);
+                Ok(self.notifier.as_mut().map(|notifier| notifier.emit(now, remote, frame)))
+            }
             (Lane::Ack, _, Some(responder), Some(remote)) => Ok(responder.emit_ack(remote, frame)),
             (Lane::Response, _, Some(responder), Some(remote)) => {
                 responder.emit_response(remote, frame, context, host).map(Some)
@@ -324,6 +395,9 @@ impl Qp {
             self.fail(host);
             None
         })?;
+        if let (Lane::Response | Lane::Request, Some(reaction)) = (lane, &mut self.reaction) {
+            reaction.sent(now, len);
+        }
         self.context.counters.bump(Counter::TxPackets);
         self.context.counters.add(Counter::TxBytes, len as u64);
         Some(len)
@@ -338,11 +412,15 @@ impl Qp {
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     #[inline]
     pub fn deadline(&self) -> Nanos {
-        self.requester.as_ref().map_or(NEVER, Requester::deadline)
+        let timeout = self.requester.as_ref().map_or(NEVER, Requester::deadline);
+        let pacer = self.reaction.as_ref().map_or(NEVER, Reaction::deadline);
+        timeout.min(pacer).min(self.notifier.as_ref().map_or(NEVER, Notifier::deadline))
     }
 
-    /// Fires its timer, if that is due.
+    /// Does whatever is due.
     pub fn handle_timeout(&mut self, now: Nanos, host: &mut impl Host) {
+        self.notifier.iter_mut().for_each(|notifier| notifier.handle_timeout(now));
+        self.reaction.iter_mut().for_each(|reaction| reaction.handle_timeout(now));
         if let Some(requester) = &mut self.requester
             && requester.handle_timeout(now, &mut self.context, host).is_err()
         {

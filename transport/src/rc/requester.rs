@@ -12,6 +12,8 @@ use crate::{RemoteAddress, segment};
 
 /// The RNR retry count that never runs out.
 const RNR_FOR_EVER: u8 = 7;
+/// At least one packet in this many asks for an ACK.
+const ACK_EVERY: u64 = 16;
 
 #[derive(Debug)]
 pub(crate) struct Requester {
@@ -22,6 +24,9 @@ pub(crate) struct Requester {
     next: u64,
     /// The send queue position of the request that `next` belongs to.
     cursor: u64,
+    /// The packet after the latest that asked for an answer. Only that answer is timed, since a
+    /// pacer or a pause may hold back the next one for longer than the timeout.
+    asked: u64,
     /// The packet after the furthest ever sent.
     furthest: u64,
     /// The READ and atomic request packets between `unacked` and `next`.
@@ -44,6 +49,7 @@ impl Requester {
             unacked: start,
             next: start,
             cursor: context.sq.head(),
+            asked: start,
             furthest: start,
             fetches: 0,
             retries: params.retry_count,
@@ -105,17 +111,22 @@ impl Requester {
             return Err(context.fail_send(host, status));
         }
         let (index, end) = ((self.next - wqe.first) as u32, wqe.end());
-        let (len, packets) = match segment::headers(context, wqe, index, remote.qpn) {
+        let mut data = 0;
+        let (len, packets, asks) = match segment::headers(context, wqe, index, remote.qpn) {
             Some(mut headers) => {
                 let last = headers.opcode.position.last;
-                if pause || (last && (wqe.signaled || !self.data_follows(&context.sq))) {
+                let due = pause || self.next + 1 >= self.asked + ACK_EVERY;
+                if due || (last && (wqe.signaled || !self.data_follows(&context.sq))) {
                     headers.bth.set_ack_request();
                 }
+                data = context.mtu.payload(wqe.len, index);
                 let packet = (self.cursor, wqe.len, index);
                 match segment::build(context, packet, (&remote.path, &headers), frame, host) {
-                    Ok(len) => (len, 1),
+                    Ok(len) => (len, 1, headers.bth.ack_request()),
                     Err(_) => {
                         context.sq.set_fault(self.cursor, Status::LocalProtection);
+                        // No later packet will ask for the ACK that the earlier ones need.
+                        self.await_answer(now);
                         return Ok(None);
                     }
                 }
@@ -124,18 +135,19 @@ impl Requester {
                 let stop = self.piece_end(wqe, index);
                 let headers = fetch_headers(context, wqe, index..stop, remote);
                 self.fetches += 1;
-                (remote.path.build_with(frame, &headers, &[]), stop - index)
+                (remote.path.build_with(frame, &headers, &[]), stop - index, true)
             }
         };
         if self.next < self.furthest {
             context.counters.bump(Counter::TxRetransmitted);
+        } else {
+            context.counters.add(Counter::TxDataBytes, data as u64);
         }
-        let was_idle = self.next == self.unacked;
         self.next += u64::from(packets);
         self.furthest = self.furthest.max(self.next);
         self.cursor += u64::from(self.next == end);
-        if was_idle {
-            self.restart_timer(now);
+        if asks {
+            self.await_answer(now);
         }
         Ok(Some(len))
     }
@@ -147,10 +159,18 @@ impl Requester {
         sq.get(self.cursor + 1).is_some_and(plain)
     }
 
+    /// Times the answer to all that has been sent.
+    #[inline]
+    fn await_answer(&mut self, now: Nanos) {
+        if std::mem::replace(&mut self.asked, self.next) <= self.unacked {
+            self.restart_timer(now);
+        }
+    }
+
     #[inline]
     fn restart_timer(&mut self, now: Nanos) {
         if !self.rnr_wait {
-            let running = self.next > self.unacked && self.params.timeout > 0;
+            let running = self.asked > self.unacked && self.params.timeout > 0;
             self.deadline = if running { now + (4096 << self.params.timeout) } else { NEVER };
         }
     }
@@ -247,6 +267,7 @@ impl Requester {
         if scatter(host, context.config.pd, sges, offset, data).is_err() {
             return Err(context.fail_send(host, Status::LocalProtection));
         }
+        context.counters.add(Counter::RxDataBytes, data.len() as u64);
         self.fetches -= u8::from(last && self.unacked < self.next);
         self.unacked += 1;
         if self.unacked == end {
@@ -345,7 +366,7 @@ impl Requester {
 
     fn go_back(&mut self, sq: &SendQueue) {
         (self.next, self.cursor, self.fetches) = (self.unacked, sq.head(), 0);
-        (self.recovering, self.deadline) = (true, NEVER);
+        (self.asked, self.recovering, self.deadline) = (self.unacked, true, NEVER);
     }
 }
 

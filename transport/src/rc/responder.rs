@@ -9,7 +9,7 @@ use crate::placement::{Inbound, Refusal, remote_memory};
 use crate::qp::{Context, Fatal};
 use crate::wire::{Aeth, FrameMut, Headers, Nak, Opcode, Packet, Position, Service};
 use crate::wire::{Syndrome, Verb};
-use crate::{Access, Counter, Event, Host, Mtu, Psn, ReceiveParams, Remote, limits};
+use crate::{Access, Class, Counter, Event, Host, Mtu, Psn, ReceiveParams, Remote, limits};
 
 #[derive(Clone, Copy, Debug)]
 enum Answer {
@@ -70,6 +70,8 @@ pub(crate) struct Responder {
     expected: Psn,
     msn: u32,
     min_rnr_timer: u8,
+    /// The class of its ACKs and NAKs, if not its path's.
+    pub ack_class: Option<Class>,
     /// The ACK for the latest request, or the NAK for `expected`, that has yet to go.
     owed: Option<Syndrome>,
     /// `expected` has had its NAK: stay silent until it comes.
@@ -90,6 +92,7 @@ impl Responder {
             expected,
             msn: 0,
             min_rnr_timer: params.min_rnr_timer,
+            ack_class: params.ack_class,
             owed: None,
             nak_sent: false,
             refused: false,
@@ -261,7 +264,10 @@ impl Responder {
         let psn = if syndrome == Syndrome::ACK { self.expected.previous() } else { self.expected };
         let aeth = Aeth::new(syndrome, self.msn);
         let headers = Headers { aeth, ..Headers::new(Opcode::ACK, remote.qpn, psn) };
-        Some(remote.path.build_with(frame, &headers, &[]))
+        Some(match self.ack_class {
+            Some(class) => remote.path.with_class(class).build_with(frame, &headers, &[]),
+            None => remote.path.build_with(frame, &headers, &[]),
+        })
     }
 
     /// Builds the next response packet. One must be due.
@@ -298,6 +304,9 @@ impl Responder {
             }
         }
         headers.aeth = Aeth::new(Syndrome::ACK, fetch.msn);
+        if !fetch.answered {
+            context.counters.add(Counter::TxDataBytes, payload.len() as u64);
+        }
         fetch.next += 1;
         fetch.answered |= !fetch.is_due();
         self.skip_answered();

@@ -266,6 +266,16 @@ impl Headers {
         Self::with_bth(opcode, bth)
     }
 
+    /// The reserved bytes that follow a CNP's BTH.
+    pub const CNP_PAYLOAD: [u8; 16] = [0; 16];
+
+    /// The headers of a CNP to the QP that is to slow down, as a ConnectX sends them.
+    pub fn cnp(dest_qp: Qpn) -> Self {
+        const BECN: u32 = 0x40 << 24;
+        let bth = Self::new(Opcode::CNP, dest_qp, Psn::new(0)).bth;
+        Self::with_bth(Opcode::CNP, Bth { flags: 0, qp: bth.qp | BECN, ..bth })
+    }
+
     #[inline]
     fn with_bth(opcode: Opcode, bth: Bth) -> Self {
         Self {

@@ -6,7 +6,7 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::ParseError;
-use crate::{Gid, Mac};
+use crate::{Class, Gid, Mac};
 
 /// RoCEv2's UDP destination port.
 pub const ROCE_PORT: u16 = 4791;
@@ -131,6 +131,12 @@ impl Network {
     #[inline]
     pub fn congestion_experienced(&self) -> bool {
         self.traffic_class & 3 == 3
+    }
+
+    /// What it says of its class.
+    #[inline]
+    pub fn class(&self) -> Class {
+        Class { traffic_class: self.traffic_class, pcp: self.vlan.map(|vlan| vlan.pcp) }
     }
 
     #[inline]

@@ -173,6 +173,8 @@ impl Opcode {
     pub const COMPARE_SWAP: Self = describe(0x13).unwrap();
     /// RC fetch-and-add.
     pub const FETCH_ADD: Self = describe(0x14).unwrap();
+    /// A congestion notification.
+    pub const CNP: Self = describe(0x81).unwrap();
 
     /// The opcode with this number, if it is known.
     #[inline]

@@ -1,5 +1,8 @@
 //! An engine on a real interface, with the real clock.
 
+mod lossless;
+mod status;
+
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::ops::{Deref, DerefMut};
@@ -10,15 +13,21 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use socket2::Socket;
 use xroce_ebpf::Selector;
 use xroce_transport::wire::{Network, Vlan};
-use xroce_transport::{Completion, Counter, Counters, CqId, Flow, Gid, Mac, Mtu, Nanos};
-use xroce_transport::{Path, PortId, Qpn};
+use xroce_transport::{Completion, CqId, DcqcnConfig, Flow, Gid, Mac, Mtu, Nanos};
+use xroce_transport::{Path, PortId, Priorities, PriorityMap, Qpn, Rate};
 
-use crate::datapath::{self, Opened, Steering, Target};
+pub use lossless::{LinkHints, Pausing};
+
+use crate::datapath::{Opened, Steering, Target, packet_error};
 use crate::host::claims::{self, Claim};
 use crate::host::netlink::Monitor;
-use crate::host::{Driver, GidTable, Interface, NextHop, Routes};
+use crate::host::{Dcb, Dcbx, Driver, GidTable, HardwarePauses, Interface, LldpPort, NextHop};
+use crate::host::{Routes, classes};
+use crate::link::packet::PacketLink;
+use crate::link::wire::Wire;
 use crate::link::{BATCH, Link};
-use crate::{Datapath, DatapathInfo, Engine, Error};
+use crate::stat::Publisher;
+use crate::{Datapath, DatapathInfo, Engine, Error, PortConfig};
 
 const WIRE: PortId = PortId(0);
 const LOOPBACK: PortId = PortId(1);
@@ -26,10 +35,12 @@ const LOOPBACK_INDEX: u32 = 1;
 const LOOPBACK_RING: usize = 256;
 /// Not lo's own address, so the kernel ignores our frames there, and we ignore its own.
 const LOOPBACK_MAC: Mac = Mac(*b"\x02xroce");
-/// How often a busy device looks for changed routes and neighbours.
+/// How often a busy device looks for changed routes and neighbours, for LLDP and for `xroce stat`.
 const WATCH_INTERVAL: Nanos = 20_000_000;
 /// Attaching XDP resets the link of some NICs.
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
+/// A switch answers a new LLDP neighbour within a second or two.
+const DCBX_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// How to open a [`Device`].
 #[derive(Clone, Debug)]
@@ -39,12 +50,30 @@ pub struct DeviceConfig {
     pub interface: String,
     /// The datapath to insist on. By default, the best that works.
     pub datapath: Option<Datapath>,
+    /// A rate to hold the port to. By default it has the interface's speed, and is not paced.
+    pub link_rate: Option<Rate>,
+    /// Which priority each frame has. By default the NIC's own map, or else DSCP >> 3.
+    pub priority_map: Option<PriorityMap>,
+    /// The priorities with PFC on a virtual link; by default all. A physical NIC keeps its own.
+    pub pfc: Option<Priorities>,
+    /// DCQCN's variant and parameters.
+    pub dcqcn: DcqcnConfig,
+    /// Whether it runs LLDP, and what it says. This never changes the host's settings.
+    pub dcbx: Option<Dcbx>,
 }
 
 impl DeviceConfig {
     /// The default settings for an interface.
     pub fn new(interface: impl Into<String>) -> Self {
-        Self { interface: interface.into(), datapath: None }
+        Self {
+            interface: interface.into(),
+            datapath: None,
+            link_rate: None,
+            priority_map: None,
+            pfc: None,
+            dcqcn: DcqcnConfig::default(),
+            dcbx: None,
+        }
     }
 }
 
@@ -58,7 +87,7 @@ pub struct PathConfig {
     pub source: Option<IpAddr>,
     /// The flow label and the UDP source port.
     pub flow: Flow,
-    /// The DSCP in the upper six bits, and ECN in the lower two. 0 by default.
+    /// The DSCP in the upper six bits, and ECN in the lower two. DSCP 0 and ECT(0) by default.
     pub traffic_class: u8,
     /// The priority in the VLAN tag, on a VLAN device. 0 by default.
     pub pcp: u8,
@@ -70,7 +99,7 @@ impl PathConfig {
     /// The default settings for traffic from QP `local` to QP `remote` at `destination`.
     pub fn between(local: Qpn, remote: Qpn, destination: IpAddr) -> Self {
         let flow = Flow::between(local, remote);
-        Self { destination, source: None, flow, traffic_class: 0, pcp: 0, hop_limit: 64 }
+        Self { destination, source: None, flow, traffic_class: 2, pcp: 0, hop_limit: 64 }
     }
 }
 
@@ -80,7 +109,7 @@ pub struct Device {
     engine: Engine,
     // Before the links, so that the filter stops steering before its sockets close.
     steering: Option<Steering>,
-    links: [Box<dyn Link + Send>; 2],
+    links: [Wire; 2],
     info: DatapathInfo,
     interface: Interface,
     /// The interface that carries the frames, as it was when the device was opened.
@@ -90,6 +119,9 @@ pub struct Device {
     /// The next hop of every source and destination that has had a path.
     hops: HashMap<(IpAddr, IpAddr), NextHop>,
     monitor: Monitor,
+    lldp: Option<LldpPort>,
+    publisher: Option<Publisher>,
+    pauses_at_start: HardwarePauses,
     next_watch: Nanos,
     epoch: Instant,
     _held: (Claim, Vec<Socket>),
@@ -100,9 +132,8 @@ impl Device {
     pub fn open(config: &DeviceConfig) -> Result<Self, Error> {
         let monitor = Monitor::open().map_err(Error::os("watch the routes"))?;
         let interface = Interface::named(&config.interface)?;
-        let parent = interface.vlan.and(interface.parent).map(Interface::with_index).transpose();
-        let parent = parent.map_err(Error::os("read the VLAN's parent"))?;
-        parent.iter().chain([&interface]).try_for_each(Interface::check)?;
+        let port = interface.port()?;
+        [&port, &interface].into_iter().try_for_each(Interface::check)?;
         let gids = interface.gids()?;
         gids.first(false).or_else(|no_ipv4| gids.first(true).map_err(|_| no_ipv4))?;
         let mtu = Mtu::fitting(interface.mtu)
@@ -114,38 +145,90 @@ impl Device {
         let [start, seed @ ..] = random;
         let (qpn_block, claim) = claims::qpn_block(start)?;
         // A VLAN device whose parent is in another namespace adds and removes its tag itself.
-        let selector = Selector { vlan: parent.as_ref().and(interface.vlan), qpn_block };
-        let port = parent.unwrap_or_else(|| interface.clone());
-        let (driver, own) = (Driver::of(&port.name), gids.gids());
-        let target = Target { port: &port, driver: &driver, selector, gids: &own, mtu };
-        let Opened { link, steering, info } = target.open(config.datapath)?;
-        let lo = Interface::with_index(LOOPBACK_INDEX).map_err(Error::os("find lo"))?;
-        let loopback = datapath::open_packet(&lo, selector, LOOPBACK_RING)?;
+        let selector = Selector::Roce {
+            vlan: interface.vlan.filter(|_| port.index != interface.index),
+            qpn_block,
+        };
+        let (driver, dcb, own) = (Driver::of(&port.name), Dcb::of(&port.name), gids.gids());
+        let queues = classes::queues(&port, dcb.as_ref());
+        let target = Target { port: &port, driver: &driver, selector, gids: &own, mtu, queues };
+        let Opened { mut link, steering, info } = target.open(config.datapath)?;
+        let pauses = driver.is_virtual().then(|| PacketLink::for_pauses(port.index));
+        link.pauses = pauses.transpose().map_err(packet_error(&port))?;
+        let loopback = PacketLink::open(LOOPBACK_INDEX, selector, LOOPBACK_RING)
+            .map_err(packet_error(&port))?;
 
         let mut engine = Engine::new(qpn_block, seed);
         engine.add_port(interface.mac, &own);
         engine.add_port(LOOPBACK_MAC, &own);
-        let device = Self {
+        let settings = config.port_config(&port, &driver, dcb.as_ref());
+        engine.configure_port(LOOPBACK, PortConfig { software_pause: false, ..settings.clone() });
+        engine.configure_port(WIRE, settings);
+        let mut device = Self {
             engine,
             steering,
-            links: [link, Box::new(loopback)],
+            links: [link, Wire { data: Box::new(loopback), pauses: None, detours: Vec::new() }],
             info,
             interface,
+            pauses_at_start: HardwarePauses::of(&port.name, &driver.name),
             port,
             driver,
             gids,
             hops: HashMap::new(),
             monitor,
+            lldp: None,
+            publisher: None,
             next_watch: 0,
             epoch: Instant::now(),
             _held: (claim, claims::hold_roce_port()),
         };
-        while matches!(device.check(), Err(Error::NoCarrier(_)))
-            && device.epoch.elapsed() < CARRIER_TIMEOUT
+        device.start(config.dcbx).map(|()| device)
+    }
+
+    /// Waits for the link, and starts to talk to the switch and to `xroce stat`.
+    fn start(&mut self, dcbx: Option<Dcbx>) -> Result<(), Error> {
+        while matches!(self.check(), Err(Error::NoCarrier(_)))
+            && self.epoch.elapsed() < CARRIER_TIMEOUT
         {
             std::thread::sleep(Duration::from_millis(50));
         }
-        device.check().map(|()| device)
+        self.check()?;
+        if let Some(mode) = dcbx {
+            let lldp = self.lldp.insert(LldpPort::open(
+                &self.port,
+                mode,
+                self.engine.port(WIRE).0.qos.clone(),
+            )?);
+            lldp.await_neighbour(if mode == Dcbx::Willing { DCBX_TIMEOUT } else { Duration::ZERO });
+            self.follow_switch();
+        }
+        self.publisher =
+            Some(Publisher::start(self.snapshot()).map_err(Error::os("serve `xroce stat`"))?);
+        Ok(())
+    }
+
+    /// Runs LLDP, and takes the settings that it yields.
+    fn follow_switch(&mut self) {
+        let Some(lldp) = &mut self.lldp else { return };
+        lldp.poll();
+        let (mut qos, (settings, _)) = (lldp.agent().qos(), self.engine.port(WIRE));
+        if !settings.software_pause {
+            qos.pfc = settings.qos.pfc;
+        }
+        if qos != settings.qos {
+            self.engine.configure_port(WIRE, PortConfig { qos, ..settings.clone() });
+        }
+    }
+
+    /// Does what is not on the packet path.
+    #[cold]
+    fn look_around(&mut self) {
+        self.watch();
+        self.follow_switch();
+        if let Some(publisher) = self.publisher.take_if(|publisher| publisher.is_asked()) {
+            publisher.publish(self.snapshot());
+            self.publisher = Some(publisher);
+        }
     }
 
     /// The interface that it was opened on.
@@ -307,7 +390,7 @@ impl Device {
     pub fn receive(&mut self, now: Nanos, max: usize) -> usize {
         if now >= self.next_watch {
             self.next_watch = now + WATCH_INTERVAL;
-            self.watch();
+            self.look_around();
         }
         self.engine.receive(now, &mut self.links, max)
     }
@@ -318,14 +401,17 @@ impl Device {
         self.engine.transmit(now, &mut self.links)
     }
 
-    /// Sleeps until there is something for [`progress`](Self::progress) to do, `also` becomes
+    /// Sleeps until there is something for [`progress`](Self::progress) to do, one of `also` becomes
     /// readable, a signal arrives or `timeout` has passed.
-    pub fn wait(&mut self, timeout: Duration, also: Option<BorrowedFd<'_>>) {
+    pub fn wait<'a>(&mut self, timeout: Duration, also: impl IntoIterator<Item = BorrowedFd<'a>>) {
         let now = self.now();
         let timeout =
             timeout.min(Duration::from_nanos(self.engine.deadline(now, &self.links) - now));
         let links = self.links.iter().flat_map(|link| link.descriptors());
-        let descriptors = [self.monitor.as_fd()].into_iter().chain(links).chain(also);
+        let descriptors = [self.monitor.as_fd()]
+            .into_iter()
+            .chain(links)
+            .chain(also.into_iter().map(|fd| fd as BorrowedFd<'_>));
         let mut descriptors: Vec<_> =
             descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // However it ends, the caller looks again.
@@ -344,19 +430,9 @@ impl Device {
                 return Ok(completion);
             }
             if moved == 0 {
-                self.wait(Duration::from_secs(1), None);
+                self.wait(Duration::from_millis(100), []);
             }
         }
-    }
-
-    /// The engine's counters, and the frames that this host lost before the engine saw them.
-    pub fn counters(&mut self) -> Counters {
-        let mut counters = self.engine.counters();
-        self.links.iter_mut().for_each(|link| link.count_drops(&mut counters));
-        if let Ok(port) = Interface::with_index(self.port.index) {
-            counters.add(Counter::HostRxNicMissed, port.missed.saturating_sub(self.port.missed));
-        }
-        counters
     }
 }
 

@@ -1,0 +1,127 @@
+//! What makes a device's port lossless: its rate, its priorities, and who does the pausing.
+
+use std::fmt;
+
+use xroce_transport::wire::lldp::App;
+use xroce_transport::{Priorities, PriorityMap, Qos, Rate};
+
+use super::DeviceConfig;
+use crate::PortConfig;
+use crate::host::{Dcb, Driver, Interface};
+
+/// Who obeys and sends pause frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pausing {
+    /// xroce, on a virtual link.
+    Software,
+    /// A physical NIC, which keeps the frames to itself.
+    Hardware,
+}
+
+impl fmt::Display for Pausing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Software => "software",
+            Self::Hardware => "hardware",
+        })
+    }
+}
+
+/// Defaults that a lab leaves for every xroce process, as its interface's alias.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinkHints {
+    /// For [`DeviceConfig::link_rate`].
+    pub link_rate: Option<Rate>,
+    /// For [`DeviceConfig::priority_map`].
+    pub priority_map: Option<PriorityMap>,
+    /// For [`DeviceConfig::pfc`].
+    pub pfc: Option<Priorities>,
+}
+
+impl LinkHints {
+    /// Reads an alias such as `xroce link-rate=1G pfc=3,4`. Any other gives no hints.
+    pub fn parse(alias: &str) -> Self {
+        let words = || alias.strip_prefix("xroce ").unwrap_or_default().split(' ');
+        let value = |name| words().find_map(|word| word.strip_prefix(name));
+        Self {
+            link_rate: value("link-rate=").and_then(|text| text.parse().ok()),
+            priority_map: value("priority-map=").and_then(|text| text.parse().ok()),
+            pfc: value("pfc=").and_then(|text| text.parse().ok()),
+        }
+    }
+
+    /// The alias that gives a port these settings.
+    pub fn alias(config: &PortConfig) -> String {
+        let Qos { map, pfc, .. } = &config.qos;
+        format!("xroce link-rate={}bps pfc={pfc} priority-map={map}", config.rate.bps())
+    }
+}
+
+impl DeviceConfig {
+    /// The settings that it gives a port: its own, or else the lab's, or else the NIC's own.
+    pub fn port_config(&self, port: &Interface, driver: &Driver, dcb: Option<&Dcb>) -> PortConfig {
+        let hints = LinkHints::parse(&port.alias);
+        let mut settings = PortConfig {
+            software_pause: driver.is_virtual(),
+            dcqcn: self.dcqcn.clone(),
+            ..PortConfig::default()
+        };
+        let given = self.link_rate.or(hints.link_rate);
+        settings.paced = given.is_some();
+        settings.rate = given.unwrap_or(driver.rate());
+
+        let qos = &mut settings.qos;
+        if !driver.is_virtual() {
+            qos.pfc = dcb.and_then(|dcb| dcb.own.pfc).map_or(Priorities::NONE, |pfc| pfc.enabled);
+        }
+        if let Some(own) = dcb.map(|dcb| &dcb.own) {
+            // A NIC without DSCP entries goes by the tag.
+            qos.map = App::apply(&own.apps, &PriorityMap::pcp());
+            qos.weights = own.ets.map_or(qos.weights, Into::into);
+        }
+        if let Some(map) = self.priority_map.clone().or(hints.priority_map) {
+            qos.map = map;
+        }
+        if driver.is_virtual() {
+            qos.pfc = self.pfc.or(hints.pfc).unwrap_or(qos.pfc);
+        }
+        settings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xroce_transport::wire::lldp::{PfcConfig, Selector};
+
+    use super::*;
+
+    #[test]
+    fn a_physical_nic_keeps_its_own_pfc_and_a_lab_gives_defaults() {
+        let driver = |name: &str| Driver {
+            name: name.into(),
+            bus: "0000:3b:00.0".into(),
+            speed: Some(25_000),
+            ..Driver::default()
+        };
+        let mut dcb = Dcb::default();
+        dcb.own.pfc = Some(PfcConfig { willing: false, capability: 8, enabled: Priorities(0x08) });
+        dcb.own.apps = vec![App { selector: Selector::Dscp, protocol: 26, priority: 3 }];
+        let mut config = DeviceConfig::new("eth1");
+        config.pfc = Some(Priorities(0x20));
+        let physical = config.port_config(&Interface::default(), &driver("ice"), Some(&dcb));
+        assert_eq!(
+            (physical.software_pause, physical.paced, physical.rate),
+            (false, false, Rate::from_gbps(25.0))
+        );
+        assert_eq!((physical.qos.pfc.0, &physical.qos.map.table()[25..27]), (0x08, &[0, 3][..]));
+
+        let mut lab =
+            PortConfig { rate: Rate::from_gbps(0.1), paced: true, ..PortConfig::default() };
+        lab.qos.map = "sonic,26:3".parse().unwrap();
+        let interface = Interface { alias: LinkHints::alias(&lab), ..Interface::default() };
+        lab.qos.pfc = Priorities(0x20);
+        assert_eq!(config.port_config(&interface, &driver("virtio_net"), None), lab);
+    }
+}

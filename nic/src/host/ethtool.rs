@@ -1,0 +1,70 @@
+//! ethtool's ioctl, which unlike sysfs follows the network namespace.
+
+use std::collections::HashMap;
+use std::os::fd::AsRawFd;
+
+use socket2::{Domain, Socket, Type};
+
+/// The commands that have a short answer.
+#[derive(Clone, Copy)]
+pub enum Query {
+    Settings = 0x01,
+    Driver = 0x03,
+    Rings = 0x10,
+    Channels = 0x3c,
+}
+
+/// Runs the command that `words` start with, and leaves the answer there.
+///
+/// # Safety
+/// `words` must be long enough for that answer.
+unsafe fn run(interface: &str, words: &mut [u32]) -> Option<()> {
+    let socket = Socket::new(Domain::UNIX, Type::DGRAM, None).ok()?;
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: words.as_mut_ptr().cast() },
+    };
+    let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
+    name.zip(interface.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    // SAFETY: `request` holds a terminated name and points to `words`, which outlives the call.
+    let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
+    (result >= 0).then_some(())
+}
+
+pub fn query(interface: &str, query: Query) -> Option<[u32; 64]> {
+    let mut answer = [0; 64];
+    answer[0] = query as u32;
+    // SAFETY: the longest of these answers has 49 words.
+    unsafe { run(interface, &mut answer) }.map(|()| answer)
+}
+
+pub fn text(words: &[u32]) -> String {
+    let bytes = words.iter().flat_map(|word| word.to_ne_bytes());
+    bytes.take_while(|byte| *byte != 0).map(char::from).collect()
+}
+
+/// What `ethtool -S` prints.
+pub fn statistics(interface: &str) -> Option<HashMap<String, u64>> {
+    const GET_STRINGS: u32 = 0x1b;
+    const GET_STATISTICS: u32 = 0x1d;
+    const NAME_WORDS: usize = 8;
+    let count = query(interface, Query::Driver)?[45] as usize;
+    // The kernel writes as many as there are by then, whatever room it is told of.
+    let room = 2 * count + 65536;
+    let (mut names, mut values) = (vec![0; 3 + NAME_WORDS * room], vec![0; 2 + 2 * room]);
+    (names[0], names[1], values[0]) = (GET_STRINGS, 1, GET_STATISTICS);
+    // SAFETY: each has room for far more counters than a change of the queue count could add.
+    unsafe { run(interface, &mut names).and(run(interface, &mut values)) }?;
+    let count = (names[2] == values[1]).then_some(names[2] as usize)?;
+    let number = |words: &[u32]| {
+        u64::from_ne_bytes(std::array::from_fn(|byte| words[byte / 4].to_ne_bytes()[byte % 4]))
+    };
+    Some(
+        names[3..]
+            .chunks(NAME_WORDS)
+            .map(text)
+            .zip(values[2..].chunks(2).map(number))
+            .take(count)
+            .collect(),
+    )
+}

@@ -1,0 +1,64 @@
+//! All the sockets of one interface, as one link.
+
+use std::os::fd::BorrowedFd;
+
+use xroce_transport::wire::Frame;
+use xroce_transport::{Counters, Priorities};
+
+use super::packet::PacketLink;
+use super::{BATCH, Fill, Link};
+
+pub struct Wire {
+    pub data: Box<dyn Link + Send>,
+    /// Pause frames come through the kernel, so that every process on the interface gets them.
+    pub pauses: Option<PacketLink>,
+    /// A socket for each priority whose hardware queue `data` cannot reach.
+    pub detours: Vec<(usize, PacketLink)>,
+}
+
+impl Link for Wire {
+    #[inline]
+    fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
+        self.pauses.as_mut().map_or(0, |pauses| pauses.receive(BATCH, take))
+            + self.data.receive(max, take)
+    }
+
+    #[inline]
+    fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {
+        if self.detours.is_empty() {
+            return self.data.transmit(fill);
+        }
+        let direct = !self.detours.iter().map(|(priority, _)| *priority).collect::<Priorities>();
+        let detoured: usize = self
+            .detours
+            .iter_mut()
+            .rev()
+            .map(|(priority, link)| {
+                link.transmit(&mut |_, frame| fill(Priorities::only(*priority), frame))
+            })
+            .sum();
+        detoured + self.data.transmit(&mut |priorities, frame| fill(priorities & direct, frame))
+    }
+
+    #[inline]
+    fn has_backlog(&self) -> bool {
+        self.data.has_backlog() || self.detours.iter().any(|(_, link)| link.has_backlog())
+    }
+
+    fn capacity(&self) -> usize {
+        self.data.capacity()
+    }
+
+    fn waiting(&mut self) -> usize {
+        self.data.waiting()
+    }
+
+    fn count_drops(&mut self, counters: &mut Counters) {
+        self.data.count_drops(counters);
+        self.detours.iter_mut().for_each(|(_, link)| link.count_drops(counters));
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.pauses.iter().flat_map(Link::descriptors).chain(self.data.descriptors()).collect()
+    }
+}

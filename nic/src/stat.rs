@@ -1,0 +1,180 @@
+//! Lets `xroce stat` see a running NIC or switch.
+//!
+//! Each instance answers on an abstract Unix socket, which belongs to its network namespace and
+//! leaves nothing behind. It reads no request, and tells no key, address or sequence number. A
+//! thread does the talking, so a slow reader never holds up packets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, BufReader, Read, Write};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{fs, thread};
+
+use serde::{Deserialize, Serialize};
+
+const PREFIX: &str = "xroce/stat/";
+/// An instance that is not being polled is shown as it last was.
+const FRESHNESS: Duration = Duration::from_millis(300);
+const TIMEOUT: Duration = Duration::from_secs(2);
+const MAX_LEN: u64 = 1 << 28;
+
+/// The counters of one part of an instance.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Part {
+    /// What tells it from its siblings, such as `priority` or `qp`.
+    pub labels: BTreeMap<String, String>,
+    /// Numbers that only grow. `None` is unavailable.
+    pub counters: BTreeMap<String, Option<u64>>,
+    /// Numbers that go up and down.
+    pub gauges: BTreeMap<String, f64>,
+}
+
+impl Part {
+    /// A part without gauges.
+    pub fn new<'a>(
+        labels: &[(&str, String)],
+        counters: impl IntoIterator<Item = (&'a str, Option<u64>)>,
+    ) -> Self {
+        Self {
+            labels: labels.iter().map(|(name, value)| ((*name).into(), value.clone())).collect(),
+            counters: counters.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+            gauges: BTreeMap::new(),
+        }
+    }
+
+    /// A counter's value, or 0.
+    pub fn count(&self, name: &str) -> u64 {
+        self.counters.get(name).copied().flatten().unwrap_or(0)
+    }
+}
+
+/// One instance at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// `nic` or `switch`.
+    pub kind: String,
+    /// A NIC's interface, or a switch's name.
+    pub name: String,
+    /// Its process.
+    pub pid: u32,
+    /// Its age in seconds when this was taken.
+    pub uptime: f64,
+    /// Its totals. The labels hold its settings.
+    pub device: Part,
+    /// A switch's ports.
+    pub ports: Vec<Part>,
+    /// Each priority, of each port.
+    pub priorities: Vec<Part>,
+    /// A NIC's QPs.
+    pub qps: Vec<Part>,
+}
+
+impl Snapshot {
+    /// A snapshot of an instance in this process, with only its totals.
+    pub fn new(kind: &str, name: &str, uptime: Duration, device: Part) -> Self {
+        let (kind, name, pid) = (kind.into(), name.into(), std::process::id());
+        Self { kind, name, pid, uptime: uptime.as_secs_f64(), device, ..Self::default() }
+    }
+}
+
+/// Serves an instance's snapshots until it is dropped.
+#[derive(Debug)]
+pub struct Publisher {
+    asked: Arc<AtomicBool>,
+    snapshots: mpsc::Sender<Snapshot>,
+    listener: UnixListener,
+}
+
+impl Publisher {
+    /// Starts to answer, with `first` until there is something newer.
+    pub fn start(first: Snapshot) -> io::Result<Self> {
+        static SERIAL: AtomicU32 = AtomicU32::new(0);
+        // Process numbers repeat between containers that share a network.
+        let name = format!(
+            "{PREFIX}{}/{}/{:x}",
+            first.pid,
+            SERIAL.fetch_add(1, Ordering::Relaxed),
+            getrandom::u32()?
+        );
+        let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name)?)?;
+        let (asked, (snapshots, fresh)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
+        let (ask, readers, mut latest) = (asked.clone(), listener.try_clone()?, first);
+        thread::Builder::new().name("stat".into()).spawn(move || {
+            for mut reader in readers.incoming().map_while(Result::ok) {
+                latest = fresh.try_iter().last().unwrap_or(latest);
+                ask.store(true, Ordering::Relaxed);
+                latest = fresh.recv_timeout(FRESHNESS).unwrap_or(latest);
+                // A reader that fails has only itself to tell.
+                let _ = reader
+                    .set_write_timeout(Some(TIMEOUT))
+                    .and_then(|()| reader.write_all(&serde_json::to_vec(&latest)?));
+            }
+        })?;
+        Ok(Self { asked, snapshots, listener })
+    }
+
+    /// Whether a reader waits for [`publish`](Self::publish). Look at least every 100 ms.
+    #[inline]
+    pub fn is_asked(&self) -> bool {
+        self.asked.load(Ordering::Relaxed)
+    }
+
+    /// Answers with this.
+    pub fn publish(&self, snapshot: Snapshot) {
+        self.asked.store(false, Ordering::Relaxed);
+        // The thread ends only after we do.
+        let _ = self.snapshots.send(snapshot);
+    }
+}
+
+impl Drop for Publisher {
+    fn drop(&mut self) {
+        // This fails the thread's `accept`.
+        let _ = socket2::SockRef::from(&self.listener).shutdown(std::net::Shutdown::Both);
+    }
+}
+
+/// Asks every instance in this thread's network namespace. One that has just ended is left out,
+/// and one that does not answer is an error.
+pub fn snapshots() -> io::Result<Vec<io::Result<Snapshot>>> {
+    let sockets = fs::read("/proc/thread-self/net/unix")?;
+    let sockets = String::from_utf8_lossy(&sockets);
+    let names = sockets.lines().filter_map(|line| line.split_once(" @")).map(|(_, name)| name);
+    let names: BTreeSet<_> = names.filter(|name| name.starts_with(PREFIX)).collect();
+    let connect = |name: &str| {
+        let socket = socket2::Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None)?;
+        // Connecting waits too, once a stopped process's backlog is full.
+        socket.set_write_timeout(Some(TIMEOUT))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.connect(&socket2::SockAddr::unix(format!("\0{name}"))?)?;
+        Ok(UnixStream::from(socket))
+    };
+    // Connecting to all first lets them prepare their answers side by side.
+    let streams: Vec<(_, io::Result<_>)> =
+        names.into_iter().map(|name| (name, connect(name))).collect();
+    let read = |(name, stream): (&str, io::Result<UnixStream>)| {
+        use io::ErrorKind::{ConnectionRefused, ConnectionReset, UnexpectedEof};
+        let pid = name[PREFIX.len()..].split('/').next().unwrap_or_default().escape_debug();
+        match stream
+            .and_then(|stream| Ok(serde_json::from_reader(BufReader::new(stream.take(MAX_LEN)))?))
+        {
+            Err(error)
+                if matches!(error.kind(), ConnectionRefused | ConnectionReset | UnexpectedEof) =>
+            {
+                None
+            }
+            Err(error) => Some(Err(io::Error::other(format!(
+                "process {pid} does not answer, and may be stopped: {error}"
+            )))),
+            snapshot => Some(snapshot),
+        }
+    };
+    Ok(streams.into_iter().filter_map(read).collect())
+}

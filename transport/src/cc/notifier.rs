@@ -1,0 +1,57 @@
+//! DCQCN's notification point: it answers marked packets with CNPs, but not too often.
+
+use super::{DcqcnParam, DcqcnParams, DcqcnVariant};
+use crate::wire::{FrameMut, Headers};
+use crate::{Class, NEVER, Nanos, Remote};
+
+#[derive(Debug)]
+pub(crate) struct Notifier {
+    pub class: Class,
+    gap: Nanos,
+    /// A mark inside the gap gets its CNP when the gap ends, as in the paper, rather than none.
+    defers: bool,
+    quiet_until: Nanos,
+    deferred: bool,
+    owed: bool,
+}
+
+impl Notifier {
+    pub fn new(params: &DcqcnParams) -> Self {
+        Self {
+            class: params.cnp_class(),
+            gap: params.time(DcqcnParam::MinTimeBetweenCnps),
+            defers: params.variant == DcqcnVariant::Paper,
+            quiet_until: 0,
+            deferred: false,
+            owed: false,
+        }
+    }
+
+    pub fn handle_mark(&mut self, now: Nanos) {
+        self.owed |= now >= self.quiet_until;
+        self.deferred = self.defers && !self.owed;
+    }
+
+    #[inline]
+    pub fn has_cnp(&self) -> bool {
+        self.owed
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Nanos {
+        if self.deferred { self.quiet_until } else { NEVER }
+    }
+
+    pub fn handle_timeout(&mut self, now: Nanos) {
+        if self.deferred {
+            self.handle_mark(now);
+        }
+    }
+
+    /// Builds the CNP that is owed. A ConnectX sends them from UDP port 0.
+    pub fn emit(&mut self, now: Nanos, remote: &Remote, frame: &mut FrameMut<'_>) -> usize {
+        (self.owed, self.quiet_until) = (false, now + self.gap);
+        let path = remote.path.with_class(self.class).with_source_port(0);
+        path.build_with(frame, &Headers::cnp(remote.qpn), &Headers::CNP_PAYLOAD)
+    }
+}
