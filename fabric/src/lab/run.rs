@@ -1,0 +1,186 @@
+//! Runs a case's flows on a lab's hosts, each on a thread of its own.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use xroce_nic::link::BATCH;
+use xroce_nic::stat::Snapshot;
+use xroce_nic::{Device, DeviceConfig, Nanos, PathConfig, Qpn};
+
+use super::{Lab, LabError};
+use crate::results::{CaseResult, Readings};
+use crate::topology::Node;
+use crate::traffic::{Traffic, flows_by_host};
+
+/// Time for the switches to learn when their faults start.
+const LEAD: Duration = Duration::from_millis(100);
+/// How long the messages that are outstanding at the end may take.
+const DRAIN: Duration = Duration::from_secs(5);
+/// And the last CNPs after those.
+const LAST_FRAMES: Duration = Duration::from_millis(100);
+const GLANCE: Duration = Duration::from_millis(20);
+
+/// One port of a host, with its flows.
+struct Runner<'a> {
+    host: usize,
+    device: Device,
+    traffic: Traffic<'a>,
+}
+
+impl Runner<'_> {
+    /// Runs from `start` until told to `stop`. It is one of the `busy` until its duration is over
+    /// and its messages have completed.
+    fn run(
+        &mut self,
+        (start, duration): (Instant, Nanos),
+        busy: &AtomicUsize,
+        stop: &AtomicBool,
+    ) -> Result<(), xroce_nic::Error> {
+        let origin =
+            self.device.now() + start.saturating_duration_since(Instant::now()).as_nanos() as Nanos;
+        let mut done = false;
+        while !stop.load(Relaxed) {
+            let now = self.device.now();
+            let received = self.device.receive(now, BATCH);
+            if let Some(time) = now.checked_sub(origin) {
+                self.traffic.step((time, now), &mut self.device)?;
+                if time >= duration
+                    && !self.traffic.is_busy()
+                    && !std::mem::replace(&mut done, true)
+                {
+                    busy.fetch_sub(1, Relaxed);
+                }
+            }
+            if received + self.device.transmit(now) == 0 {
+                let wait = self.traffic.deadline().saturating_add(origin).saturating_sub(now);
+                self.device.wait(Duration::from_nanos(wait).min(GLANCE), []);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Lab {
+    fn runners(&self, interval: Option<Nanos>) -> Result<Vec<Runner<'_>>, LabError> {
+        let (case, mut runners) = (&self.case, Vec::new());
+        for (host, flows) in flows_by_host(case).into_iter().enumerate() {
+            for plane in 0..case.topology.shape.planes {
+                let flows: Vec<_> =
+                    flows.iter().copied().filter(|flow| case.flows[*flow].plane == plane).collect();
+                let open = || -> Result<_, xroce_nic::Error> {
+                    let (port, mut config) =
+                        (&case.nic.port, DeviceConfig::new(format!("eth{plane}")));
+                    (config.priority_map, config.dcqcn) =
+                        (Some(port.qos.map.clone()), port.dcqcn.clone());
+                    let mut device = Device::open(&config)?;
+                    let traffic = Traffic::new(
+                        case,
+                        (host, &flows),
+                        (device.window(None), interval),
+                        &mut device,
+                    )?;
+                    Ok(Runner { host, device, traffic })
+                };
+                if !flows.is_empty() {
+                    runners.push(self.within(Node::Host(host), open)??);
+                }
+            }
+        }
+        let offers: HashMap<_, _> =
+            runners.iter().flat_map(|runner| runner.traffic.offers()).collect();
+        for Runner { host, device, traffic } in &mut runners {
+            if device.mtu() < case.topology.shape.mtu {
+                return Err(LabError::Mtu(
+                    device.mtu(),
+                    device.datapath().mtu_lowered.clone().unwrap_or_default(),
+                ));
+            }
+            self.within(Node::Host(*host), || -> Result<_, xroce_nic::Error> {
+                let path = |(_, [_, peer]): (_, [_; 2])| {
+                    device.path(&PathConfig::between(Qpn::default(), Qpn::default(), peer))
+                };
+                let paths =
+                    traffic.addresses().into_iter().map(path).collect::<Result<Vec<_>, _>>()?;
+                Ok(traffic.connect(&paths, |end| &offers[&end], device)?)
+            })??;
+        }
+        Ok(runners)
+    }
+
+    fn snapshots(&self) -> Result<Vec<Snapshot>, LabError> {
+        let names = self.case.topology.switches.iter().map(|switch| switch.name.clone());
+        let silent = |name| LabError::Switch(name, "it has stopped".into());
+        names
+            .enumerate()
+            .map(|(index, name)| self.switch_snapshot(index).ok_or_else(|| silent(name)))
+            .collect()
+    }
+
+    /// Runs its case's flows, with a trace row every `interval` if there is one. `observe` is told
+    /// now and then how far it is, from 0 to 1, and says whether to go on.
+    pub fn run(
+        &self,
+        interval: Option<Nanos>,
+        mut observe: impl FnMut(f64) -> bool,
+    ) -> Result<CaseResult, LabError> {
+        let (case, mut runners, mut readings) =
+            (&self.case, self.runners(interval)?, Readings::default());
+        let (busy, stop, start) =
+            (AtomicUsize::new(runners.len()), AtomicBool::new(false), Instant::now() + LEAD);
+        self.start_schedule(LEAD)?;
+        let duration = Duration::from_nanos(case.duration);
+        let mut watch = |readings: &mut Readings| {
+            for (moment, time) in [Duration::from_nanos(case.settle), duration, duration + DRAIN]
+                .into_iter()
+                .enumerate()
+            {
+                while let Some(left) = (start + time)
+                    .checked_duration_since(Instant::now())
+                    .filter(|_| busy.load(Relaxed) > 0 || moment < 2)
+                {
+                    if !observe(start.elapsed().div_duration_f64(duration).min(1.0)) {
+                        return Err(LabError::Interrupted);
+                    }
+                    thread::sleep(left.min(GLANCE));
+                }
+                thread::sleep(if moment == 2 { LAST_FRAMES } else { Duration::ZERO });
+                readings.switches[moment] = self.snapshots()?;
+            }
+            Ok(())
+        };
+        let counters = thread::scope(|scope| {
+            let (busy, stop) = (&busy, &stop);
+            let threads: Vec<_> = runners
+                .iter_mut()
+                .map(|runner| {
+                    let node = Node::Host(runner.host);
+                    scope.spawn(move || {
+                        self.within(node, || {
+                            runner
+                                .run((start, case.duration), busy, stop)
+                                .map(|()| runner.device.counters())
+                        })
+                    })
+                })
+                .collect();
+            let watched = watch(&mut readings);
+            stop.store(true, Relaxed);
+            let joined = threads.into_iter().map(|thread| {
+                Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))??)
+            });
+            joined
+                .collect::<Result<Vec<_>, LabError>>()
+                .and_then(|counters| watched.map(|()| counters))
+        })?;
+        counters.iter().for_each(|counters| readings.hosts += counters);
+        readings.drained = busy.into_inner() == 0;
+        for runner in runners {
+            let (tallies, trace) = runner.traffic.finish(&runner.device);
+            readings.tallies.extend(tallies);
+            readings.traces.push(trace);
+        }
+        Ok(readings.into_result(case))
+    }
+}

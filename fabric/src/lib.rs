@@ -1,0 +1,24 @@
+//! A lossless Ethernet fabric to run xroce against.
+//!
+//! - [`switch`] is the switch model. Like the NIC's engine it has no clock or socket.
+//! - A [`Scenario`] is a file's [`Topology`], settings, flows and faults.
+//! - [`sim`] runs a scenario's case in virtual time, and [`lab`] in network namespaces, where
+//!   [`live`] puts each switch on its interfaces. Both give [`results`].
+
+#![forbid(unsafe_code)]
+
+mod cable;
+pub mod lab;
+pub mod live;
+mod prefix;
+pub mod results;
+pub mod scenario;
+pub mod sim;
+pub mod switch;
+mod topology;
+mod traffic;
+
+pub use cable::{Effect, Fault};
+pub use prefix::Prefix;
+pub use scenario::{Case, Scenario};
+pub use topology::{Shape, Topology};

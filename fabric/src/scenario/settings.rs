@@ -1,0 +1,219 @@
+//! Reads the `[topology]`, `[switch]` and `[nic]` tables.
+
+use xroce_nic::units::{parse_probability, parse_size, parse_time};
+use xroce_nic::{Class, Congestion, Mtu, Nanos, PortConfig, Priorities, Rate};
+
+use super::limits;
+use super::tree::{Result, Table, number, truth, word};
+use crate::Shape;
+use crate::switch::{Ecn, FastCnp, Pfc, Policy, Watchdog};
+
+/// A time that is more than 0.
+pub fn span(text: &str) -> std::result::Result<Nanos, String> {
+    parse_time(text)
+        .map_err(|error| error.to_string())
+        .and_then(|time| if time > 0 { Ok(time) } else { Err("it must be more than 0".into()) })
+}
+
+/// A factor such as 0.125 or 1/8.
+fn factor(text: &str) -> std::result::Result<f64, &'static str> {
+    let (above, below) = text.split_once('/').unwrap_or((text, "1"));
+    let value = above
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(below.trim().parse::<f64>().ok())
+        .map(|(above, below)| above / below);
+    value
+        .filter(|value| (0.001..=1000.0).contains(value))
+        .ok_or("use a factor from 0.001 to 1000, as in 0.5 or \"1/8\"")
+}
+
+pub fn shape(mut table: Table) -> Result<Shape> {
+    let mut count =
+        |key, least, default, most| Ok(table.read(key, number(least, most))?.unwrap_or(default));
+    let (hosts_per_leaf, leaves) = (
+        count("hosts_per_leaf", 1, 2, limits::HOSTS_PER_LEAF)?,
+        count("leaves", 1, 1, limits::PORTS)?,
+    );
+    let (spines, pods) =
+        (count("spines", 0, 0, limits::PORTS)?, count("pods", 1, 1, limits::PORTS)?);
+    let (cores, planes) =
+        (count("cores", 0, 0, limits::SWITCHES)?, count("planes", 1, 1, limits::PLANES)?);
+    let rate = table.get("rate")?.unwrap_or(Rate::from_gbps(100.0));
+    let uplink_rate = table.get("uplink_rate")?.unwrap_or(rate);
+    let delay = table.read("delay", parse_time)?.unwrap_or(1000);
+    let mtu = table.read("mtu", |text| {
+        text.parse()
+            .ok()
+            .and_then(Mtu::from_bytes)
+            .ok_or("a RoCE MTU is 256, 512, 1024, 2048 or 4096")
+    })?;
+    table.finish()?;
+    let shape = Shape {
+        hosts_per_leaf,
+        leaves,
+        spines,
+        pods,
+        cores,
+        planes,
+        rate,
+        uplink_rate,
+        delay,
+        mtu: mtu.unwrap_or(Mtu::MAX),
+    };
+    table.require(
+        spines > 0 || leaves * pods == 1,
+        &["spines", "leaves", "pods"],
+        "these leaves have nothing to join them: set spines to 1 or more",
+    )?;
+    table.require(
+        cores > 0 || pods == 1,
+        &["cores", "pods"],
+        "these pods have nothing to join them: set cores to a multiple of spines",
+    )?;
+    table.require(cores.is_multiple_of(spines), &["cores"], format!("{cores} cores cannot be shared out among a pod's {spines} spines: use a multiple of that"))?;
+    table.require(delay <= limits::DELAY, &["delay"], "the limit for a link's delay is 1 s")?;
+    for (size, limit, what) in [
+        (shape.hosts(), limits::HOSTS, "hosts"),
+        (shape.switches(), limits::SWITCHES, "switches"),
+        (shape.radix(), limits::PORTS, "ports on one switch"),
+    ] {
+        table.require(
+            size <= limit,
+            &["pods", "leaves"],
+            format!("this makes {size} {what}, and the limit is {limit}"),
+        )?;
+    }
+    Ok(shape)
+}
+
+pub fn policy(table: &mut Table) -> Result<Policy> {
+    let mut policy = Policy::default();
+    table.set("buffer", &mut policy.buffer, parse_size)?;
+    table.require(
+        policy.buffer >= 20_000,
+        &["buffer"],
+        "the buffer must hold a few frames: give it 20 KB or more",
+    )?;
+    table.set("alpha", &mut policy.alpha, factor)?;
+    table.set("priority_map", &mut policy.qos.map, str::parse)?;
+    table.set("weights", &mut policy.qos.weights, str::parse)?;
+    table.set("load_balancing", &mut policy.balancing, str::parse)?;
+    table.set("flowlet_gap", &mut policy.flowlet_gap, span)?;
+    table.set("lldp", &mut policy.lldp, |text| {
+        if truth(text) == Ok(false) {
+            Ok(None)
+        } else {
+            span(text).map(|time| Some(time.max(1_000_000)))
+        }
+    })?;
+    table.set("willing", &mut policy.willing, truth)?;
+    policy.ecn = table.feature("ecn", ecn)?;
+    (policy.qos.pfc, policy.pfc) = table.feature("pfc", pfc)?.unwrap_or_default();
+    policy.watchdog = table.feature("watchdog", |table| {
+        let mut watchdog = Watchdog::default();
+        table.set("detection", &mut watchdog.detection, span)?;
+        table.set("restoration", &mut watchdog.restoration, span)?;
+        table
+            .set("action", &mut watchdog.forward, word([("drop", false), ("forward", true)]))
+            .map(|()| watchdog)
+    })?;
+    policy.fast_cnp = table.feature("fast_cnp", |table| {
+        let mut fast = FastCnp::default();
+        table.set("gap", &mut fast.gap, parse_time)?;
+        table
+            .set("dscp", &mut fast.class, |text| {
+                number(0, 63)(text).map(|dscp| Class::ect0(dscp, 6))
+            })
+            .map(|()| fast)
+    })?;
+    table.require(
+        policy.fast_cnp.is_none() || policy.ecn.is_some(),
+        &["fast_cnp"],
+        "a Fast CNP takes the place of a mark: set ecn too",
+    )?;
+    table.require(
+        policy
+            .ecn
+            .as_ref()
+            .and_then(|ecn| ecn.thresholds)
+            .is_none_or(|(kmin, _)| kmin < policy.buffer),
+        &["ecn", "buffer"],
+        "no queue can reach kmin: make it less than the buffer",
+    )?;
+    table.require(
+        policy.pfc.xoff.is_none_or(|xoff| xoff < policy.buffer),
+        &["pfc", "buffer"],
+        "no port can reach xoff: make it less than the buffer",
+    )?;
+    Ok(policy)
+}
+
+fn ecn(table: &mut Table) -> Result<Ecn> {
+    let mut ecn = Ecn::default();
+    table.set("priorities", &mut ecn.priorities, str::parse)?;
+    let (kmin, kmax) = (table.read("kmin", parse_size)?, table.read("kmax", parse_size)?);
+    table.set("pmax", &mut ecn.pmax, parse_probability)?;
+    table.set("mark", &mut ecn.on_enqueue, word([("dequeue", false), ("enqueue", true)]))?;
+    table.set("drop_not_ect", &mut ecn.drop_not_ect, truth)?;
+    table.finish()?;
+    table.require(
+        kmin.is_some() == kmax.is_some(),
+        &["kmin", "kmax"],
+        "give both kmin and kmax, or neither",
+    )?;
+    table.require(kmin <= kmax, &["kmax"], "kmax is below kmin: it must be at least as large")?;
+    Ok(Ecn { thresholds: kmin.zip(kmax), ..ecn })
+}
+
+fn pfc(table: &mut Table) -> Result<(Priorities, Pfc)> {
+    let priorities = table.get("priorities")?.unwrap_or(Priorities::only(3));
+    let (xoff, xon, headroom) = (
+        table.read("xoff", parse_size)?,
+        table.read("xon", parse_size)?,
+        table.read("headroom", parse_size)?,
+    );
+    let alpha = table.read("alpha", factor)?.unwrap_or(Pfc::default().alpha);
+    table.finish()?;
+    table.require(
+        xon.is_none() || xon <= xoff,
+        &["xon"],
+        "xon needs an xoff that is at least as large",
+    )?;
+    Ok((priorities, Pfc { xoff, xon, headroom, alpha }))
+}
+
+/// What every host's NIC is set to.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Nic {
+    pub port: PortConfig,
+    pub congestion: Congestion,
+    pub ack_dscp: Option<u8>,
+    pub ipv6: bool,
+    pub window: Option<u32>,
+    pub timeout: u8,
+    /// How fast a simulated host empties its receive ring.
+    pub receive_rate: Option<Rate>,
+}
+
+/// A NIC's priorities are the switch's, unless they are given.
+pub fn nic(mut table: Table, shape: &Shape, policy: &Policy) -> Result<Nic> {
+    let mut port = PortConfig::default();
+    (port.rate, port.qos) = (shape.rate, policy.qos.clone());
+    table.set("priority_map", &mut port.qos.map, str::parse)?;
+    table.set("pfc", &mut port.qos.pfc, str::parse)?;
+    table.table_or_empty("dcqcn")?.each(|name, value| port.dcqcn.set_named(name, value))?;
+    let nic = Nic {
+        port,
+        congestion: table
+            .read("cc", word([("dcqcn", Congestion::Dcqcn), ("none", Congestion::None)]))?
+            .unwrap_or(Congestion::Dcqcn),
+        ack_dscp: table.read("ack_dscp", number(0, 63))?,
+        ipv6: table.read("ipv6", truth)?.unwrap_or(false),
+        window: table.read("window", number(1, 1 << 16))?,
+        timeout: table.read("qp_timeout", number(1, 31))?.unwrap_or(14),
+        receive_rate: table.get("receive_rate")?,
+    };
+    table.finish().map(|()| nic)
+}

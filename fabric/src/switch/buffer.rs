@@ -1,0 +1,107 @@
+//! The shared buffer, with dynamic thresholds.
+//!
+//! A lossy frame is admitted by the depth of its egress queue. A lossless one is admitted by what
+//! its ingress port and priority hold, since that is what a pause can stop.
+
+use xroce_nic::Priorities;
+
+use super::policy::{FRAME, Pfc, Policy};
+
+/// What one priority of one ingress port holds.
+#[derive(Clone, Copy, Debug, Default)]
+struct Group {
+    shared: u64,
+    headroom: u64,
+}
+
+#[derive(Debug)]
+struct Ingress {
+    groups: [Group; 8],
+    headroom: u64,
+    /// The priorities that are past XOFF and not yet back at XON.
+    held: Priorities,
+}
+
+#[derive(Debug)]
+pub struct Buffer {
+    size: u64,
+    pub used: u64,
+    alpha: f64,
+    pfc: Pfc,
+    ports: Vec<Ingress>,
+}
+
+impl Buffer {
+    /// `in_flight` gives, for each port, what may still arrive after it decides to pause.
+    pub fn new(policy: &Policy, in_flight: impl Iterator<Item = u64>) -> Self {
+        let ingress = |in_flight| Ingress {
+            groups: Default::default(),
+            // The frame that crossed XOFF, the ones that both ends are sending, and the pause frame.
+            headroom: policy.pfc.headroom.unwrap_or(in_flight + 4 * FRAME),
+            held: Priorities::NONE,
+        };
+        Self {
+            size: policy.buffer,
+            used: 0,
+            alpha: policy.alpha,
+            pfc: policy.pfc,
+            ports: in_flight.map(ingress).collect(),
+        }
+    }
+
+    #[inline]
+    fn share(&self, alpha: f64) -> u64 {
+        (alpha * (self.size - self.used) as f64) as u64
+    }
+
+    #[inline]
+    fn xoff(&self) -> u64 {
+        self.pfc.xoff.unwrap_or_else(|| self.share(self.pfc.alpha))
+    }
+
+    #[inline]
+    pub fn held(&self, port: usize) -> Priorities {
+        self.ports[port].held
+    }
+
+    /// Makes room for a frame in a lossy queue that holds `depth` bytes, if it may have it.
+    #[inline]
+    pub fn admit_lossy(&mut self, depth: u64, len: u64) -> bool {
+        let admitted = depth + len <= self.share(self.alpha) && self.used + len <= self.size;
+        self.used += if admitted { len } else { 0 };
+        admitted
+    }
+
+    /// Makes room for a lossless frame, unless the headroom is used up.
+    #[inline]
+    pub fn admit_lossless(&mut self, (port, priority): (usize, usize), len: u64) -> bool {
+        let (xoff, ingress) = (self.xoff(), &mut self.ports[port]);
+        let group = &mut ingress.groups[priority];
+        if group.headroom == 0 && group.shared + len <= xoff && self.used + len <= self.size {
+            group.shared += len;
+            self.used += len;
+            return true;
+        }
+        let admitted = group.headroom + len <= ingress.headroom;
+        group.headroom += if admitted { len } else { 0 };
+        // Only a frame's leaving ends a pause.
+        ingress.held.set(priority, group.shared + group.headroom > 0);
+        admitted
+    }
+
+    /// Frees a frame's room. Headroom is freed first.
+    #[inline]
+    pub fn release(&mut self, lossless: Option<(usize, usize)>, len: u64) {
+        let Some((port, priority)) = lossless else { return self.used -= len };
+        let mut group = self.ports[port].groups[priority];
+        let shared = len - len.min(group.headroom);
+        group.headroom -= len - shared;
+        group.shared -= shared;
+        self.used -= shared;
+        let xon = self.pfc.xon.unwrap_or_else(|| self.xoff().saturating_sub(2 * FRAME));
+        self.ports[port].groups[priority] = group;
+        if group.headroom == 0 && group.shared <= xon {
+            self.ports[port].held.set(priority, false);
+        }
+    }
+}

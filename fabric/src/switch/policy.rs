@@ -1,0 +1,247 @@
+//! A switch's settings.
+
+use std::str::FromStr;
+
+use xroce_nic::{Class, Mac, Nanos, Priorities, Qos, Rate};
+
+use crate::{Fault, Prefix};
+
+/// The longest frame, with what Ethernet adds to it.
+pub(super) const FRAME: u64 = 4242;
+
+/// WRED with ECN.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Ecn {
+    /// The queues that mark.
+    pub priorities: Priorities,
+    /// The queue depths between which the probability rises. By default 100 and 400 KB for each
+    /// 25 Gb/s of the port, as in HPCC, and at least 20 and 80 KB.
+    pub thresholds: Option<(u64, u64)>,
+    /// The probability at Kmax. Above that, it is 1.
+    pub pmax: f64,
+    /// Whether it goes by the queue that a packet finds, rather than the one that it leaves.
+    pub on_enqueue: bool,
+    /// Whether a lossy queue drops a Not-ECT packet that it would have marked.
+    pub drop_not_ect: bool,
+}
+
+impl Default for Ecn {
+    fn default() -> Self {
+        Self {
+            priorities: Priorities::ALL,
+            thresholds: None,
+            pmax: 0.2,
+            on_enqueue: false,
+            drop_not_ect: false,
+        }
+    }
+}
+
+impl Ecn {
+    /// The probability of a mark at a queue of `depth` bytes on a port of this rate.
+    #[inline]
+    pub(super) fn probability(&self, depth: u64, rate: Rate) -> f64 {
+        let (kmin, kmax) = self.thresholds.unwrap_or_else(|| {
+            let kmin = ((rate.bps() / 25e9 * 100e3) as u64).max(20_000);
+            (kmin, 4 * kmin)
+        });
+        match depth {
+            _ if depth <= kmin => 0.0,
+            _ if depth > kmax => 1.0,
+            _ => self.pmax * (depth - kmin) as f64 / (kmax - kmin) as f64,
+        }
+    }
+}
+
+/// When a lossless priority of an ingress port is paused. Which are lossless is in the [`Qos`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Pfc {
+    /// The bytes at which it is paused. By default, `alpha` times the free buffer.
+    pub xoff: Option<u64>,
+    /// The bytes at which it is resumed. By default, two frames below XOFF.
+    pub xon: Option<u64>,
+    /// The room for what arrives after XOFF, beside the shared buffer. By default, enough.
+    pub headroom: Option<u64>,
+    /// The factor of the dynamic XOFF threshold.
+    pub alpha: f64,
+}
+
+impl Default for Pfc {
+    fn default() -> Self {
+        Self { xoff: None, xon: None, headroom: None, alpha: 0.125 }
+    }
+}
+
+/// Frees a queue that has been paused for too long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Watchdog {
+    /// An unbroken pause of this length is a storm.
+    pub detection: Nanos,
+    /// The storm is over after this long without a pause frame.
+    pub restoration: Nanos,
+    /// Whether the queue forwards during a storm, rather than drops.
+    pub forward: bool,
+}
+
+impl Default for Watchdog {
+    fn default() -> Self {
+        Self { detection: 200_000_000, restoration: 200_000_000, forward: false }
+    }
+}
+
+/// CNPs from the switch itself, for the packets that it marks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct FastCnp {
+    /// The least time between a flow's CNPs.
+    pub gap: Nanos,
+    /// Their class.
+    pub class: Class,
+}
+
+impl Default for FastCnp {
+    fn default() -> Self {
+        Self { gap: 4000, class: Class::ect0(48, 6) }
+    }
+}
+
+/// How a switch chooses among equal paths.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Balancing {
+    /// By a hash of the five-tuple.
+    #[default]
+    Ecmp,
+    /// The same with the destination QP.
+    EcmpQp,
+    /// The same with IPv6's flow label.
+    EcmpFlowLabel,
+    /// Each ingress port has its own egress port, in turn.
+    Pinned,
+    /// A flow moves to a random path whenever it has paused for the flowlet gap.
+    Flowlet,
+    /// Each packet takes a random path.
+    Spray,
+    /// Each packet takes the path with the shortest queue.
+    Adaptive,
+}
+
+impl FromStr for Balancing {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Ok(match &*text.to_lowercase().replace(['_', ' '], "-") {
+            "ecmp" => Self::Ecmp,
+            "ecmp-qp" => Self::EcmpQp,
+            "ecmp-flow-label" => Self::EcmpFlowLabel,
+            "pinned" => Self::Pinned,
+            "flowlet" => Self::Flowlet,
+            "spray" => Self::Spray,
+            "adaptive" => Self::Adaptive,
+            _ => {
+                return Err(
+                    "use ecmp, ecmp-qp, ecmp-flow-label, pinned, flowlet, spray or adaptive",
+                );
+            }
+        })
+    }
+}
+
+/// What all ports of a switch share.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Policy {
+    /// The priority map, the lossless priorities and the queues' weights.
+    pub qos: Qos,
+    /// The shared buffer, in bytes.
+    pub buffer: u64,
+    /// A lossy queue may grow to this factor of the free buffer.
+    pub alpha: f64,
+    /// How it marks, if it does.
+    pub ecn: Option<Ecn>,
+    /// When it pauses.
+    pub pfc: Pfc,
+    /// Its PFC watchdog, if it has one.
+    pub watchdog: Option<Watchdog>,
+    /// Its own CNPs, if it sends any.
+    pub fast_cnp: Option<FastCnp>,
+    /// How it chooses among paths.
+    pub balancing: Balancing,
+    /// The silence that ends a flowlet.
+    pub flowlet_gap: Nanos,
+    /// How often it advertises by LLDP, if it does.
+    pub lldp: Option<Nanos>,
+    /// Whether a port takes its neighbour's DCB settings.
+    pub willing: bool,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            qos: Qos::default(),
+            buffer: 16_000_000,
+            alpha: 1.0,
+            ecn: None,
+            pfc: Pfc::default(),
+            watchdog: None,
+            fast_cnp: None,
+            balancing: Balancing::default(),
+            flowlet_gap: 50_000,
+            lldp: Some(1_000_000_000),
+            willing: false,
+        }
+    }
+}
+
+/// One port, with its link.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PortSpec {
+    /// Its name.
+    pub name: String,
+    /// The link's rate.
+    pub rate: Rate,
+    /// Its delay, one way.
+    pub delay: Nanos,
+    /// What goes wrong with it.
+    pub faults: Vec<Fault>,
+    /// The router at the far end. A port without one is bridged.
+    pub router: Option<Mac>,
+}
+
+impl PortSpec {
+    /// A bridged port on a faultless link.
+    pub fn new(name: impl Into<String>, rate: Rate, delay: Nanos) -> Self {
+        Self { name: name.into(), rate, delay, faults: Vec::new(), router: None }
+    }
+}
+
+/// A whole switch.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SwitchSpec {
+    /// Its name.
+    pub name: String,
+    /// Its Ethernet address, on every port.
+    pub mac: Mac,
+    /// Its addresses as a gateway on the bridged ports.
+    pub gateways: Vec<Prefix>,
+    /// Its ports.
+    pub ports: Vec<PortSpec>,
+    /// Its settings.
+    pub policy: Policy,
+    /// The seed of its hashes and its randomness.
+    pub seed: u64,
+    /// Whether it runs in real time, where it and its neighbours may be milliseconds late.
+    pub live: bool,
+}
+
+impl SwitchSpec {
+    /// A switch that only bridges, in virtual time.
+    pub fn new(name: impl Into<String>, mac: Mac, ports: Vec<PortSpec>, policy: Policy) -> Self {
+        Self { name: name.into(), mac, gateways: Vec::new(), ports, policy, seed: 0, live: false }
+    }
+}

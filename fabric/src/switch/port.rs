@@ -1,0 +1,226 @@
+//! A switch port's eight queues, their pauses, and the watchdog over those.
+
+use std::collections::VecDeque;
+
+use xroce_nic::wire::Pause;
+use xroce_nic::{Arbiter, LldpAgent, LldpIdentity, Mac, NEVER, Nanos, PauseReceiver, PauseSender};
+use xroce_nic::{Pacer, Priorities, Qos};
+
+use super::counters::{Count, Counts};
+use super::policy::{SwitchSpec, Watchdog};
+use crate::cable::Cable;
+
+#[derive(Debug)]
+pub struct Entry {
+    pub frame: Vec<u8>,
+    /// The ingress port and priority that a lossless frame counts against.
+    pub lossless: Option<(usize, usize)>,
+}
+
+#[derive(Debug, Default)]
+pub struct Queue {
+    entries: VecDeque<Entry>,
+    pub bytes: u64,
+    pub peak: u64,
+    pub counts: Counts,
+    last_pause: Nanos,
+}
+
+#[derive(Debug)]
+pub struct Port {
+    pub name: String,
+    pub router: Option<Mac>,
+    pub cable: Cable,
+    pub carrier: bool,
+    pub qos: Qos,
+    pub queues: [Queue; 8],
+    occupied: Priorities,
+    arbiter: Arbiter,
+    paused: PauseReceiver,
+    pub holding: PauseSender,
+    /// The queues on which the watchdog has found a storm.
+    pub storms: Priorities,
+    watchdog: Option<Watchdog>,
+    /// When a storm that is a scheduled fault sends its next frame.
+    next_storm: Nanos,
+    pub lldp: LldpAgent,
+}
+
+impl Port {
+    pub fn new(switch: &SwitchSpec, index: usize, seed: u64) -> Self {
+        let (spec, policy) = (&switch.ports[index], &switch.policy);
+        let identity = LldpIdentity {
+            chassis: switch.mac,
+            mac: switch.mac,
+            system: switch.name.clone(),
+            port: spec.name.clone(),
+        };
+        let slack = if switch.live { Pacer::CREDIT } else { 0 };
+        Self {
+            name: spec.name.clone(),
+            router: spec.router,
+            cable: Cable::new((spec.rate, spec.delay, spec.faults.clone()), slack, seed),
+            carrier: true,
+            qos: policy.qos.clone(),
+            queues: Default::default(),
+            occupied: Priorities::NONE,
+            arbiter: Arbiter::new(policy.qos.weights),
+            paused: PauseReceiver::default(),
+            holding: PauseSender::default(),
+            storms: Priorities::NONE,
+            watchdog: policy.watchdog,
+            next_storm: 0,
+            lldp: LldpAgent::new(identity, policy.qos.clone(), policy.willing, policy.lldp),
+        }
+    }
+
+    #[inline]
+    pub fn is_up(&self) -> bool {
+        self.carrier && !self.cable.condition.down
+    }
+
+    #[inline]
+    pub fn count(&mut self, priority: usize, count: Count, amount: usize) {
+        self.queues[priority].counts[count] += amount as u64;
+    }
+
+    /// A priority's counts. The link's own are priority 0's.
+    pub fn counts(&self, now: Nanos, priority: usize) -> Counts {
+        let mut counts = self.queues[priority].counts;
+        counts[Count::RxPauseDuration] = self.paused.total(now, priority) / 1000;
+        counts[Count::TxPauseDuration] = self.holding.total(now, priority) / 1000;
+        if priority == 0 {
+            counts[Count::FaultLost] += self.cable.lost;
+            counts[Count::FaultCorrupted] += self.cable.corrupted;
+        }
+        counts
+    }
+
+    /// Takes the settings that LLDP yields.
+    pub fn follow_lldp(&mut self) {
+        let qos = self.lldp.qos();
+        if qos != self.qos {
+            (self.arbiter, self.qos) = (Arbiter::new(qos.weights), qos);
+        }
+    }
+
+    /// As in SONiC, 802.3x and PFC for a lossy priority have no effect.
+    pub fn handle_pause(&mut self, now: Nanos, pause: &Pause) {
+        if pause.link_wide {
+            return self.count(0, Count::RxLinkPause, 1);
+        }
+        for priority in pause.stops().iter() {
+            self.count(priority, Count::RxPause, 1);
+            self.queues[priority].last_pause = now;
+        }
+        self.paused.handle(now, pause, self.qos.pfc, self.cable.rate);
+    }
+
+    /// Follows the link's schedule, the pauses' ends and the watchdog.
+    #[inline]
+    pub fn update(&mut self, now: Nanos) {
+        self.cable.update(now);
+        let storm = self.cable.condition.storm;
+        if !storm.is_empty() && now >= self.next_storm {
+            self.handle_pause(now, &Pause::pfc(storm, Priorities::NONE));
+            self.next_storm = now + self.cable.rate.time_for(32 * u64::from(u16::MAX));
+        }
+        self.paused.expire(now);
+        for priority in self.watched().iter() {
+            if self.watchdog_due(priority) <= now {
+                let begins = !self.storms.has(priority);
+                self.storms.set(priority, begins);
+                self.count(priority, Count::Storms, begins.into());
+            }
+        }
+    }
+
+    #[inline]
+    fn watched(&self) -> Priorities {
+        self.watchdog
+            .map_or(Priorities::NONE, |_| self.storms | (self.paused.paused() & self.occupied))
+    }
+
+    /// When a storm on a watched queue begins, or ends.
+    fn watchdog_due(&self, priority: usize) -> Nanos {
+        match (self.watchdog, self.paused.since(priority)) {
+            (Some(watchdog), _) if self.storms.has(priority) => {
+                self.queues[priority].last_pause + watchdog.restoration
+            }
+            // A last pause that outlasts the restoration time is no new storm.
+            (Some(watchdog), Some(since))
+                if since + watchdog.detection
+                    < self.queues[priority].last_pause + watchdog.restoration =>
+            {
+                since + watchdog.detection
+            }
+            _ => NEVER,
+        }
+    }
+
+    /// Why a queue takes and keeps nothing, if it does not.
+    #[inline]
+    pub fn discards(&self, priority: usize) -> Option<Count> {
+        let dropping =
+            self.storms.has(priority) && self.watchdog.is_some_and(|watchdog| !watchdog.forward);
+        if self.is_up() {
+            dropping.then_some(Count::DropWatchdog)
+        } else {
+            Some(Count::DropLinkDown)
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, priority: usize, entry: Entry) {
+        let queue = &mut self.queues[priority];
+        queue.bytes += entry.frame.len() as u64;
+        queue.peak = queue.peak.max(queue.bytes);
+        queue.entries.push_back(entry);
+        self.occupied.set(priority, true);
+    }
+
+    #[inline]
+    fn pop(&mut self, priority: usize) -> Option<Entry> {
+        let queue = &mut self.queues[priority];
+        let entry = queue.entries.pop_front()?;
+        queue.bytes -= entry.frame.len() as u64;
+        self.occupied.set(priority, !queue.entries.is_empty());
+        Some(entry)
+    }
+
+    /// Takes a frame that is to be dropped, and counts it.
+    #[inline]
+    pub fn pop_discarded(&mut self) -> Option<Entry> {
+        let (priority, reason) =
+            self.occupied.iter().find_map(|priority| Some((priority, self.discards(priority)?)))?;
+        self.count(priority, reason, 1);
+        self.pop(priority)
+    }
+
+    #[inline]
+    fn ready(&self) -> Priorities {
+        self.occupied & (!self.paused.paused() | self.storms)
+    }
+
+    /// Takes the frame whose turn it is, with its priority.
+    #[inline]
+    pub fn pop_next(&mut self) -> Option<(usize, Entry)> {
+        let priority = self.arbiter.pick(self.ready())?;
+        let entry = self.pop(priority)?;
+        self.arbiter.charge(priority, entry.frame.len());
+        self.count(priority, Count::TxPackets, 1);
+        self.count(priority, Count::TxBytes, entry.frame.len());
+        Some((priority, entry))
+    }
+
+    /// When it next has something to do.
+    #[inline]
+    pub fn deadline(&self) -> Nanos {
+        let data = if self.ready().is_empty() { self.paused.deadline(self.occupied) } else { 0 };
+        let sending = data.min(self.holding.deadline()).min(self.lldp.deadline());
+        let sending = if self.is_up() { sending.max(self.cable.ready_at()) } else { NEVER };
+        let storm = if self.cable.condition.storm.is_empty() { NEVER } else { self.next_storm };
+        let watchdog = self.watched().iter().map(|priority| self.watchdog_due(priority));
+        watchdog.fold(sending.min(storm).min(self.cable.next_change), Nanos::min)
+    }
+}

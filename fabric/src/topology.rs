@@ -1,0 +1,248 @@
+//! A Clos fabric: who is cabled to whom, with which addresses, and the routes between them.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+
+use xroce_nic::{Gid, Mac, Mtu, Nanos, Rate};
+
+use crate::Prefix;
+use crate::switch::Route;
+
+/// The host number of a leaf's gateway.
+const GATEWAY: usize = 254;
+
+/// A fabric's dimensions and links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Shape {
+    /// The hosts on each leaf.
+    pub hosts_per_leaf: usize,
+    /// The leaves in each pod.
+    pub leaves: usize,
+    /// The spines in each pod. Each has a link to each of its leaves.
+    pub spines: usize,
+    /// The pods.
+    pub pods: usize,
+    /// The switches above the spines. Each has a link to one spine of each pod.
+    pub cores: usize,
+    /// The copies of all these switches. A host has a port on each.
+    pub planes: usize,
+    /// The rate of a host's links.
+    pub rate: Rate,
+    /// The rate of links between switches.
+    pub uplink_rate: Rate,
+    /// Each link's delay, one way.
+    pub delay: Nanos,
+    /// The RoCE MTU.
+    pub mtu: Mtu,
+}
+
+impl Shape {
+    /// How many hosts it has.
+    pub fn hosts(&self) -> usize {
+        self.pods * self.leaves * self.hosts_per_leaf
+    }
+
+    /// How many switches.
+    pub fn switches(&self) -> usize {
+        self.planes * (self.pods * (self.leaves + self.spines) + self.cores)
+    }
+
+    /// The most ports that any of them has.
+    pub fn radix(&self) -> usize {
+        let spine = self.leaves + self.cores.checked_div(self.spines).unwrap_or(0);
+        (self.hosts_per_leaf + self.spines).max(spine).max(self.pods)
+    }
+}
+
+/// A host or a switch, by its index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Node {
+    Host(usize),
+    Switch(usize),
+}
+
+/// One of a node's ports. A host's are numbered by plane.
+pub(crate) type Jack = (Node, usize);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Member {
+    pub name: String,
+    /// What each port is cabled to.
+    pub peers: Vec<Jack>,
+    /// A leaf's plane, and its number in that.
+    leaf: Option<(usize, usize)>,
+}
+
+/// A fabric, cabled and numbered.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Topology {
+    /// Its dimensions.
+    pub shape: Shape,
+    pub(crate) hosts: Vec<Member>,
+    pub(crate) switches: Vec<Member>,
+}
+
+/// The IPv4 and IPv6 address of host `number` on a leaf.
+fn addresses((plane, leaf): (usize, usize), number: usize) -> [Prefix; 2] {
+    let ipv4 = [10, (16 * plane + leaf / 256) as u8, leaf as u8, number as u8];
+    let ipv6 = [0xfd00, plane as u16, leaf as u16, 0, 0, 0, 0, number as u16];
+    [Prefix { address: ipv4.into(), len: 24 }, Prefix { address: ipv6.into(), len: 64 }]
+}
+
+impl Topology {
+    /// Cables a shape that has been checked.
+    pub(crate) fn new(shape: Shape) -> Self {
+        let member = |name| Member { name, peers: Vec::new(), leaf: None };
+        let mut this = Self {
+            shape,
+            hosts: (1..=shape.hosts()).map(|number| member(format!("h{number}"))).collect(),
+            switches: Vec::new(),
+        };
+        let (leaves, spines) = (shape.pods * shape.leaves, shape.pods * shape.spines);
+        for plane in 0..shape.planes {
+            let (first, suffix) = (
+                this.switches.len(),
+                if shape.planes > 1 { format!("p{}", plane + 1) } else { String::new() },
+            );
+            for (tier, count) in [("leaf", leaves), ("spine", spines), ("core", shape.cores)] {
+                this.switches
+                    .extend((1..=count).map(|number| member(format!("{tier}{number}{suffix}"))));
+            }
+            for host in 0..shape.hosts() {
+                this.cable(Node::Host(host), Node::Switch(first + host / shape.hosts_per_leaf));
+            }
+            for leaf in 0..leaves {
+                this.switches[first + leaf].leaf = Some((plane, leaf + 1));
+                for spine in
+                    (0..shape.spines).map(|spine| leaf / shape.leaves * shape.spines + spine)
+                {
+                    this.cable(Node::Switch(first + leaf), Node::Switch(first + leaves + spine));
+                }
+            }
+            for spine in 0..spines {
+                for core in (spine % shape.spines..shape.cores).step_by(shape.spines) {
+                    this.cable(
+                        Node::Switch(first + leaves + spine),
+                        Node::Switch(first + leaves + spines + core),
+                    );
+                }
+            }
+        }
+        this
+    }
+
+    fn cable(&mut self, one: Node, other: Node) {
+        let jacks = [one, other].map(|node| (node, self.member(node).peers.len()));
+        for (node, peer) in [(one, jacks[1]), (other, jacks[0])] {
+            match node {
+                Node::Host(index) => self.hosts[index].peers.push(peer),
+                Node::Switch(index) => self.switches[index].peers.push(peer),
+            }
+        }
+    }
+
+    pub(crate) fn member(&self, node: Node) -> &Member {
+        match node {
+            Node::Host(index) => &self.hosts[index],
+            Node::Switch(index) => &self.switches[index],
+        }
+    }
+
+    /// Hosts first, then switches.
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = Node> + use<> {
+        (0..self.hosts.len()).map(Node::Host).chain((0..self.switches.len()).map(Node::Switch))
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<Node> {
+        self.nodes().find(|node| self.member(*node).name.eq_ignore_ascii_case(name))
+    }
+
+    pub(crate) fn peer(&self, (node, port): Jack) -> Jack {
+        self.member(node).peers[port]
+    }
+
+    /// A host's port is `eth0` and so on. A switch's is named for what it leads to.
+    pub(crate) fn port_name(&self, jack: Jack) -> String {
+        match jack {
+            (Node::Host(_), plane) => format!("eth{plane}"),
+            _ => self.member(self.peer(jack).0).name.clone(),
+        }
+    }
+
+    pub(crate) fn rate(&self, jack: Jack) -> Rate {
+        match (jack.0, self.peer(jack).0) {
+            (Node::Switch(_), Node::Switch(_)) => self.shape.uplink_rate,
+            _ => self.shape.rate,
+        }
+    }
+
+    /// A switch has one address for all its ports.
+    pub(crate) fn mac(&self, (node, port): Jack) -> Mac {
+        let (kind, plane, index) = match node {
+            Node::Host(index) => (0, port as u8, index + 1),
+            Node::Switch(index) => (1, 0, index + 1),
+        };
+        Mac([2, b'x', kind, plane, (index >> 8) as u8, index as u8])
+    }
+
+    /// A leaf's addresses as a gateway.
+    pub(crate) fn gateways(&self, node: Node) -> Option<[Prefix; 2]> {
+        self.member(node).leaf.map(|leaf| addresses(leaf, GATEWAY))
+    }
+
+    /// A host's IPv4 and IPv6 address on a plane.
+    pub(crate) fn addresses(&self, host: usize, plane: usize) -> [Prefix; 2] {
+        addresses(
+            (plane, host / self.shape.hosts_per_leaf + 1),
+            host % self.shape.hosts_per_leaf + 1,
+        )
+    }
+
+    pub(crate) fn gids(&self, host: usize, plane: usize) -> [Gid; 2] {
+        self.addresses(host, plane).map(|prefix| prefix.address.into())
+    }
+
+    /// The networks that hold all of a plane's hosts.
+    pub(crate) fn plane_networks(plane: usize) -> [Prefix; 2] {
+        let [ipv4, ipv6]: [IpAddr; 2] = addresses((plane, 0), 0).map(|prefix| prefix.address);
+        [Prefix { address: ipv4, len: 12 }, Prefix { address: ipv6, len: 32 }]
+    }
+
+    /// Every switch's shortest routes to every other leaf, over the links that are `up`.
+    pub(crate) fn routes(&self, up: impl Fn(Jack) -> bool) -> Vec<Vec<Route>> {
+        let neighbours = |index: usize| {
+            let peers = self.switches[index].peers.iter().enumerate();
+            peers.filter_map(move |(port, peer)| {
+                if let Node::Switch(peer) = peer.0 { Some((port, peer)) } else { None }
+            })
+        };
+        let links: Vec<Vec<_>> = (0..self.switches.len())
+            .map(|index| {
+                neighbours(index).filter(|(port, _)| up((Node::Switch(index), *port))).collect()
+            })
+            .collect();
+        let mut routes = vec![Vec::new(); links.len()];
+        for (leaf, networks) in
+            (0..links.len()).filter_map(|leaf| Some((leaf, self.gateways(Node::Switch(leaf))?)))
+        {
+            let (mut distances, mut frontier) =
+                (vec![None; links.len()], VecDeque::from([(leaf, 0usize)]));
+            distances[leaf] = Some(0);
+            while let Some((index, distance)) = frontier.pop_front() {
+                let nearer = links[index]
+                    .iter()
+                    .filter(|(_, peer)| distances[*peer].is_some_and(|theirs| theirs < distance));
+                let ports: Vec<_> = nearer.map(|(port, _)| *port).collect();
+                routes[index].extend(networks.map(|network| (network, ports.clone())));
+                for &(_, peer) in &links[index] {
+                    if distances[peer].is_none() {
+                        distances[peer] = Some(distance + 1);
+                        frontier.push_back((peer, distance + 1));
+                    }
+                }
+            }
+        }
+        routes
+    }
+}

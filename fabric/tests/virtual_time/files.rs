@@ -1,0 +1,144 @@
+//! Scenario files as people type them.
+
+use xroce_fabric::Scenario;
+use xroce_fabric::scenario::{BUILT_IN, Source};
+
+const PLAIN: &str = r#"duration = "1.5 ms"
+[topology]
+hosts_per_leaf = 3
+rate = "100G"
+[switch]
+load_balancing = "ecmp-qp"
+ecn = { kmin = "150KB", kmax = "1 MiB", pmax = "5%" }
+[nic.dcqcn]
+rpg_ai_rate = 10
+[[flow]]
+from = "h1-h2"
+to = "h3"
+"#;
+
+fn read(text: &str) -> Result<Scenario, String> {
+    Scenario::read(&Source::new("a.toml", text)).map_err(|error| error.to_string())
+}
+
+#[test]
+fn every_way_of_typing_it_gives_the_same_scenario() {
+    let plain = read(PLAIN).unwrap();
+    assert_eq!(
+        (plain.cases[0].duration, plain.cases[0].policy.ecn.unwrap().thresholds),
+        (1_500_000, Some((150_000, 1 << 20)))
+    );
+    let changes = [
+        ("\n", "\r\n"),
+        ("\n", "\r"),
+        ("duration", "\u{feff}duration"),
+        ("100G", "100 Gbps"),
+        ("100G", "100gbit"),
+        ("\"150KB\"", "150_000"),
+        ("1.5 ms", "1500us"),
+        ("\"5%\"", "0.05"),
+        ("\"h1-h2\"", "['h1', 'h2']"),
+        ("= 3", "= '3'"),
+    ];
+    for text in changes
+        .map(|(from, to)| PLAIN.replace(from, to))
+        .into_iter()
+        .chain([PLAIN.to_uppercase(), PLAIN.to_lowercase()])
+    {
+        assert_eq!(read(&text).as_ref(), Ok(&plain), "{text}");
+    }
+}
+
+#[test]
+fn a_mistake_gets_its_line_and_its_cause() {
+    for (from, to, expected) in [
+        (
+            "rate =",
+            "speed =",
+            "line 4: topology.speed is not a known key: here there are cores, delay,",
+        ),
+        ("kmin", "k_min", "line 7: switch.ecn.k_min is not a known key"),
+        ("[switch]", "[swich]", "line 5: swich is not a known key"),
+        ("rpg_ai_rate", "ai", "line 9: DCQCN has no parameter \"ai\""),
+        ("\"100G\"", "100G", "needs straight quotes"),
+        ("\"100G\"", "100", "line 4: topology.rate: \"100\" needs a unit"),
+        ("100G", "100 GB/s", "line 4: topology.rate: \"100 GB/s\" looks like bytes"),
+        ("150KB", "150K", "line 7: switch.ecn.kmin: \"150K\" could be decimal or binary"),
+        ("1 MiB", "1 KB", "line 7: kmax is below kmin"),
+        ("= 3", "= 3\nleaves = 2", "line 4: these leaves have nothing to join them"),
+        ("= 3", "= 3\nspines = 2\npods = 2\ncores = 3", "line 6: 3 cores cannot be shared out"),
+        (
+            "= 3",
+            "= 99999999999999999999",
+            "line 3: topology.hosts_per_leaf: use a number from 1 up to the limit of 250",
+        ),
+        (
+            "= 3",
+            "= 250\nleaves = 500\nspines = 1",
+            "line 4: this makes 125000 hosts, and the limit is 4096",
+        ),
+        ("\"h3\"", "\"h4\"", "line 12: flow.to: there is no host \"h4\""),
+        (
+            "\"h3\"",
+            "\"h3\"\n[[fault]]\nlink = \"h1-h2\"\ndown = true",
+            "line 14: fault.link: no cable joins these two",
+        ),
+        (
+            "duration",
+            "format_version = 2\nduration",
+            "line 1: format_version: this xroce reads version 1",
+        ),
+        (
+            "\"h3\"",
+            "\"h3\"\n[[fault]]\nlink = 'h1'\nrate = '400G'",
+            "line 15: a fault can only slow",
+        ),
+        (
+            "\"h3\"",
+            "\"h3\"\n[[fault]]\nlink = 'h1'\nloss = '1%'\nstart = '5s'",
+            "line 16: the fault must start before the duration",
+        ),
+        ("ecn = {", "buffer = '100KB'\necn = {", "no queue can reach kmin"),
+        ("ecn = {", "pfc.xoff = '1GB'\necn = {", "no port can reach xoff"),
+        ("ecn = {", "fast_cnp = true\n# {", "line 7: a Fast CNP takes the place of a mark"),
+        ("rate", "RATE = '1G'\nrate", "line 5: rate is given twice"),
+    ] {
+        let error = read(&PLAIN.replacen(from, to, 1).replace('\n', "\r\n")).unwrap_err();
+        assert!(error.starts_with("a.toml, line ") && error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn cases_and_settings_change_only_what_they_name() {
+    let mut source = Source::new(
+        "a.toml",
+        format!("{PLAIN}[[case]]\n[[case]]\nname = 'Two'\nswitch.ecn.kmin = '1 KB'"),
+    );
+    source.settings = vec!["switch.ecn.pmax=50%".into()];
+    let mut scenario = Scenario::read(&source).unwrap();
+    let marking = |scenario: &Scenario| {
+        Vec::from_iter(
+            scenario
+                .cases
+                .iter()
+                .flat_map(|case| case.policy.ecn)
+                .map(|ecn| (ecn.thresholds.unwrap().0, ecn.pmax)),
+        )
+    };
+    assert_eq!(marking(&scenario), [(150_000, 0.5), (1000, 0.5)]);
+    scenario.select("two").unwrap();
+    assert_eq!(marking(&scenario), [(1000, 0.5)]);
+}
+
+#[test]
+fn the_built_in_scenarios_and_the_manuals_example_are_valid() {
+    let example = include_str!("../../../docs/scenarios.md")
+        .split("```")
+        .nth(1)
+        .unwrap()
+        .strip_prefix("toml")
+        .unwrap();
+    for text in BUILT_IN.iter().map(|(_, text)| *text).chain([example]) {
+        assert!(read(text).unwrap().cases.iter().all(|case| case.has_flows()));
+    }
+}

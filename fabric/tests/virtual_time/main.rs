@@ -1,0 +1,5 @@
+//! The switch frame by frame, scenario files, and whole fabrics in the simulator.
+
+mod fabrics;
+mod files;
+mod switch;
