@@ -4,9 +4,11 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::flag;
+use signal_hook::iterator::Signals;
 
 /// The version of every JSON document's layout.
 pub const FORMAT_VERSION: u32 = 1;
@@ -61,7 +63,23 @@ pub fn interrupted() -> bool {
             // Without a handler the signal ends the process, which still cleans up.
             let _ = flag::register(signal, asked.clone());
         }
+        if let Ok(signals) = Signals::new([SIGINT, SIGTERM]) {
+            let _ = std::thread::Builder::new().name("signals".into()).spawn(|| insist(signals));
+        }
         asked
     });
     ASKED.load(Ordering::Relaxed)
+}
+
+/// Ends a process that was asked to stop and is stuck, as on a pipe that nobody reads: when it is
+/// asked again, or after ten seconds. `timeout` sends each signal twice, so the first second is free.
+fn insist(mut signals: Signals) {
+    signals.forever().next();
+    for tenth in 0..100 {
+        std::thread::sleep(Duration::from_millis(100));
+        if signals.pending().count() > 0 && tenth >= 10 {
+            break;
+        }
+    }
+    signal_hook::low_level::exit(1);
 }

@@ -1,31 +1,46 @@
 //! The `xroce` command.
 
 mod console;
+mod dcbx;
 mod decode;
 mod demo;
+mod fabric;
+mod output;
 mod perftest;
+mod progress;
+mod stat;
+mod table;
 
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{ArgMatches, Args, Command, FromArgMatches};
+use clap::{ArgMatches, Command, FromArgMatches, Subcommand};
 
 use console::{Console, Usage};
 use perftest::Test;
 
+/// The subcommands beside the perftest tools.
+#[derive(Debug, Subcommand)]
+enum Tool {
+    /// Two hosts on a veth pair: bandwidth and latency
+    Demo,
+    Decode(decode::Flags),
+    Stat(stat::Flags),
+    Dcbx(dcbx::Flags),
+    Sim(fabric::sim::Flags),
+    Lab(fabric::lab::Flags),
+    Switch(fabric::switch::Flags),
+}
+
 fn command() -> Command {
-    let demo = Command::new("demo").about("Two hosts on a veth pair: bandwidth and latency");
-    let decode = decode::Flags::augment_args(Command::new("decode"));
-    Command::new("xroce")
+    Tool::augment_subcommands(Command::new("xroce").subcommands(Test::ALL.map(Test::command)))
+        .long_about(None)
         .about("A software RDMA NIC: RoCEv2 benchmarks on ordinary Ethernet interfaces")
         .version(env!("CARGO_PKG_VERSION"))
         .propagate_version(true)
         .subcommand_required(true)
         .arg_required_else_help(true)
-        .subcommand(demo)
-        .subcommands(Test::ALL.map(Test::command))
-        .subcommand(decode)
 }
 
 /// The command line, with a symlink's name such as `ib_write_bw` as the subcommand.
@@ -38,17 +53,25 @@ fn arguments() -> Vec<OsString> {
     arguments
 }
 
-fn run(name: &str, matches: &ArgMatches) -> anyhow::Result<()> {
-    match Test::named(name) {
-        Some(test) => perftest::run(test.settings(matches)?, Console::Terminal),
-        None if name == "decode" => decode::run(&decode::Flags::from_arg_matches(matches)?),
-        None => demo::run(),
+fn run(matches: &ArgMatches) -> anyhow::Result<()> {
+    if let Some((test, matches)) =
+        matches.subcommand().and_then(|(name, matches)| Some((Test::named(name)?, matches)))
+    {
+        return perftest::run(test.settings(matches)?, Console::Terminal);
+    }
+    match Tool::from_arg_matches(matches)? {
+        Tool::Demo => demo::run(),
+        Tool::Decode(flags) => decode::run(&flags),
+        Tool::Stat(flags) => stat::run(&flags),
+        Tool::Dcbx(flags) => dcbx::run(&flags),
+        Tool::Sim(flags) => fabric::sim::run(&flags),
+        Tool::Lab(flags) => fabric::lab::run(&flags),
+        Tool::Switch(flags) => fabric::switch::run(&flags),
     }
 }
 
 fn main() -> ExitCode {
-    let matches = command().get_matches_from(arguments());
-    let Some(Err(error)) = matches.subcommand().map(|(name, matches)| run(name, matches)) else {
+    let Err(error) = run(&command().get_matches_from(arguments())) else {
         return ExitCode::SUCCESS;
     };
     Console::Terminal.note(format_args!("error: {error:#}"));

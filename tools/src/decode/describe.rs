@@ -4,8 +4,9 @@ use std::fmt;
 
 use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use serde_json::{Value, json};
+use xroce_transport::wire::lldp::Lldp;
 use xroce_transport::wire::{Datagram, Extensions, Headers, Nak, Network, ParseError, Syndrome};
-use xroce_transport::wire::{Verb, rnr_delay};
+use xroce_transport::wire::{Pause, Verb, rnr_delay};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Icrc {
@@ -32,6 +33,8 @@ enum Field {
     Hex(u64),
     Text(String),
     Flag,
+    /// A list, or a group of fields.
+    Nested(Value),
 }
 
 #[derive(Debug)]
@@ -206,10 +209,25 @@ impl Description {
         if let ("Ethernet", Some(ethertype)) = (protocol, ethertype) {
             this.hex("ethertype", ethertype);
         }
+        if let Some(pause) = Pause::parse(frame) {
+            this.pause(&pause);
+        }
+        this.fields.extend(
+            Lldp::parse(frame).map(|lldp| ("lldp", Field::Nested(crate::dcbx::lldp_json(&lldp)))),
+        );
         if error != ParseError::NotRoce {
             this.text("problem", error);
         }
         this
+    }
+
+    fn pause(&mut self, pause: &Pause) {
+        self.protocol = if pause.link_wide { "PAUSE" } else { "PFC" }.into();
+        if pause.link_wide {
+            return self.number("quanta", pause.quanta[0]);
+        }
+        self.fields.push(("priorities", Field::Nested(pause.priorities.iter().collect())));
+        self.fields.push(("quanta", Field::Nested(json!(pause.quanta))));
     }
 
     pub fn into_json(self) -> impl Iterator<Item = (&'static str, Value)> {
@@ -218,6 +236,7 @@ impl Description {
             Field::Number(value) | Field::Hex(value) => (name, json!(value)),
             Field::Text(text) => (name, json!(text)),
             Field::Flag => (name, json!(true)),
+            Field::Nested(value) => (name, value),
         });
         [("protocol", json!(self.protocol))]
             .into_iter()
@@ -226,6 +245,10 @@ impl Description {
             .chain(fields)
             .chain([("icrc", json!(self.icrc.name()))])
     }
+}
+
+fn write_text(f: &mut fmt::Formatter<'_>, (name, text): (&str, &str)) -> fmt::Result {
+    if text.contains(' ') { write!(f, " {name}={text:?}") } else { write!(f, " {name}={text}") }
 }
 
 impl fmt::Display for Description {
@@ -238,8 +261,12 @@ impl fmt::Display for Description {
             match field {
                 Field::Number(value) => write!(f, " {name}={value}"),
                 Field::Hex(value) => write!(f, " {name}={value:#x}"),
-                Field::Text(text) if text.contains(' ') => write!(f, " {name}={text:?}"),
-                Field::Text(text) => write!(f, " {name}={text}"),
+                Field::Text(text) => write_text(f, (name, text)),
+                Field::Nested(value) => {
+                    let fields =
+                        crate::dcbx::flatten(if value.is_object() { "" } else { name }, value);
+                    fields.iter().try_for_each(|(name, text)| write_text(f, (name, text)))
+                }
                 Field::Flag => write!(f, " {name}"),
             }?;
         }

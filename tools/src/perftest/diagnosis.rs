@@ -1,15 +1,19 @@
 //! Ends a test: trades counters with the peer, and turns what went wrong into its cause.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use xroce_nic::{Counter, CounterKind, Counters, Status};
 
 use super::driver::Driver;
-use super::peer::{Farewell, Trouble};
-use super::report::Report;
-use super::settings::{SECOND, Settings};
+use super::peer::{Channel, Farewell, Trouble};
+use super::report::{Ending, Flow, Report};
+use super::session::Party;
+use super::settings::Settings;
 use super::workload::Failed;
+
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Why a test stopped before its end, as far as one end can see.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -42,48 +46,180 @@ fn by_name(counters: &Counters) -> BTreeMap<String, u64> {
     counters.iter().map(|(counter, value)| (counter.name().into(), value)).collect()
 }
 
+/// The peer that has gone or has complained, which is the one to ask.
+fn culprit(channels: &[Channel]) -> Option<usize> {
+    let gone = |channel: &Channel| channel.closed.is_some() && channel.farewell.is_none();
+    let complained = |channel: &Channel| {
+        channel.farewell.as_ref().is_some_and(|farewell| farewell.trouble.is_some())
+    };
+    channels.iter().position(gone).or_else(|| channels.iter().position(complained))
+}
+
+/// Our farewell to each peer. If one client has ended the test, the others learn which.
+fn farewells(channels: &[Channel], parties: &[Party], ours: &Farewell) -> Vec<Farewell> {
+    let mut all = vec![ours.clone(); channels.len()];
+    let Some(index) = culprit(channels).filter(|_| ours.trouble.is_some()) else { return all };
+    let name = parties.get(index).map_or((index + 1).to_string(), |party| party.name.clone());
+    let what = match channels[index].farewell.as_ref().map(|farewell| &farewell.trouble) {
+        None => "has gone",
+        Some(Some(Trouble::Interrupted)) => "was interrupted",
+        Some(_) => "has failed",
+    };
+    for (_, farewell) in all.iter_mut().enumerate().filter(|(other, _)| *other != index) {
+        farewell.trouble = Some(Trouble::Error(format!("its other client, {name}, {what}")));
+    }
+    all
+}
+
+/// Trades farewells with the xroce peers, and returns our counters.
+fn take_leave(
+    driver: &mut Driver,
+    (channels, parties): (&mut [Channel], &[Party]),
+    ours: &Farewell,
+) -> Counters {
+    if ours.trouble.is_none() {
+        // perftest may still need an ACK.
+        driver.linger(channels, (PATIENCE, true), Channel::is_xroce);
+    }
+    let farewells = farewells(channels, parties, ours);
+    for (channel, farewell) in channels.iter_mut().zip(&farewells) {
+        if channel.is_xroce() {
+            channel.send_farewell(farewell);
+        }
+    }
+    driver.linger(channels, (PATIENCE, false), |channel| {
+        !channel.is_xroce() || channel.farewell.is_some()
+    });
+    // A frame that is still on its way would count as lost on the wire.
+    let landing = Duration::from_millis(if ours.trouble.is_some() { 200 } else { 5 });
+    driver.linger(channels, (landing, false), |channel| !channel.is_xroce());
+    let counters = driver.device.counters();
+    let several = channels.len() > 1;
+    for (index, channel) in
+        channels.iter_mut().enumerate().filter(|(_, channel)| channel.is_xroce())
+    {
+        let mut named = by_name(
+            &parties
+                .get(index)
+                .filter(|_| several)
+                .map_or(counters.clone(), |party| party.counters(&driver.device)),
+        );
+        // A ring does not say whose frames it dropped.
+        for (counter, _) in counters.iter().filter(|(counter, value)| {
+            several && *value > 0 && counter.kind() == CounterKind::HostDrop
+        }) {
+            named.remove(counter.name());
+        }
+        channel.send_farewell(&Farewell { counters: Some(named), ..farewells[index].clone() });
+    }
+    let counted = |farewell: &Farewell| farewell.counters.is_some();
+    driver.linger(channels, (PATIENCE, false), |channel| {
+        channel.farewell.as_ref().is_none_or(counted)
+    });
+    counters
+}
+
+/// What the peers have counted, if all of them say.
+fn sum(channels: &[Channel]) -> Option<BTreeMap<String, u64>> {
+    let mut all = channels.iter().map(|channel| channel.farewell.as_ref()?.counters.clone());
+    let first = all.next()??;
+    all.try_fold(first, |sum, more| {
+        let more = more?;
+        Some(
+            sum.into_iter()
+                .filter_map(|(name, value)| {
+                    more.get(&name).map(|more| (name, value.saturating_add(*more)))
+                })
+                .collect(),
+        )
+    })
+}
+
 pub fn conclude(
     driver: &mut Driver,
+    (channels, parties): (&mut [Channel], &[Party]),
     outcome: Result<()>,
     settings: &Settings,
     report: &mut Report,
 ) -> Result<()> {
     // A NAK that explains everything may be waiting to leave.
     driver.device.progress();
+    let series = driver.recorder.take().map(|recorder| recorder.finish(&driver.device)).transpose();
     let outcome = outcome.map_err(|error| driver.device.check().err().map_or(error, Into::into));
-    let counters = driver.device.counters();
-    let ours = Farewell {
+    let mut ours = Farewell {
         trouble: outcome.as_ref().err().map(trouble),
-        counters: by_name(&counters),
+        counters: None,
         roce_conflict: driver.device.roce_conflict(),
     };
-    if driver.channel.is_xroce() {
-        driver.channel.send_farewell(&ours);
-    }
-    if driver.channel.is_xroce() || outcome.is_ok() {
-        driver.linger(2 * SECOND);
-    }
-    driver.channel.poll();
-    let theirs = driver.channel.farewell.take();
-    let capture = driver.device.set_capture(None).map(|capture| capture.finish());
-    report.end(counters, theirs.as_ref().map(|theirs| theirs.counters.clone()), capture);
+    let first_culprit = culprit(channels);
+    let counters = take_leave(driver, (channels, parties), &ours);
+    ours.counters = Some(by_name(&counters));
+    let flow = |(channel, party): (&Channel, &Party)| Flow {
+        name: party.name.clone(),
+        ours: party.counters(&driver.device),
+        theirs: sum(std::slice::from_ref(channel)),
+        they_send: if party.settings.fetches() {
+            party.settings.sends()
+        } else {
+            party.settings.is_target()
+        },
+        they_receive: if party.settings.fetches() {
+            party.settings.is_target()
+        } else {
+            party.settings.sends()
+        },
+        they_request: party.settings.is_target(),
+    };
+    let flows = series
+        .as_ref()
+        .ok()
+        .cloned()
+        .flatten()
+        .filter(|_| parties.len() > 1)
+        .map(|series| (channels.iter().zip(parties).map(flow).collect(), series));
+    let (priorities, capture) = (
+        driver.device.priorities(),
+        driver.device.set_capture(None).map(|capture| capture.finish()),
+    );
+    report.end(Ending { ours: counters, theirs: sum(channels), priorities, flows, capture });
 
-    let Err(error) = outcome else { return Ok(()) };
-    let gone = driver.channel.closed.is_some() && theirs.is_none();
-    let their_trouble = theirs.as_ref().and_then(|theirs| theirs.trouble.clone());
+    let Err(error) = outcome else { return series.map(drop) };
+    let index = first_culprit.or_else(|| culprit(channels));
+    let verdict = explain(error, (&ours, &channels[index.unwrap_or(0)]), settings);
+    match index
+        .and_then(|index| parties.get(index))
+        .filter(|_| channels.len() > 1 && !crate::console::interrupted())
+    {
+        Some(party) => verdict.map_err(|error| error.context(format!("client {}", party.name))),
+        None => verdict,
+    }
+}
+
+/// Turns an error into its cause, with what the peer has said.
+fn explain(
+    error: anyhow::Error,
+    (ours, channel): (&Farewell, &Channel),
+    settings: &Settings,
+) -> Result<()> {
+    let theirs = channel.farewell.as_ref();
+    let gone = channel.closed.is_some() && theirs.is_none();
+    let their_trouble = theirs.and_then(|theirs| theirs.trouble.clone());
     let second_hand = error.is::<Failed>()
         || matches!(error.downcast_ref(), Some(Stop::PeerStopped(_) | Stop::Silence));
     let hung_up = matches!(error.downcast_ref(), Some(Stop::PeerClosed));
     match (ours.trouble.clone(), their_trouble) {
         // Ctrl-C is how an endless run is meant to end, and perftest then just hangs up.
         (Some(Trouble::Interrupted), _) if settings.flags.infinite => Ok(()),
-        _ if hung_up && settings.flags.infinite && !driver.channel.is_xroce() => Ok(()),
+        _ if hung_up && settings.flags.infinite && !channel.is_xroce() => Ok(()),
         (Some(Trouble::Interrupted), _) if second_hand => Err(anyhow!("the peer was interrupted")),
         (_, Some(Trouble::Error(cause))) if second_hand && !is_first_hand(&error, &cause) => {
             Err(anyhow!("the peer failed: {}", cause.replace(char::is_control, " ")))
         }
         (Some(Trouble::Silence), _) if gone => Err(Stop::PeerClosed.into()),
-        (Some(Trouble::Silence), _) => Err(anyhow!(silence(&ours, theirs.as_ref(), settings))),
+        (Some(Trouble::Silence), _) if channel.is_xroce() && theirs.is_none() => Err(anyhow!(
+            "the peer has stopped answering, over TCP too: look for a link that went down, or a peer that was stopped"
+        )),
+        (Some(Trouble::Silence), _) => Err(anyhow!(silence(ours, theirs, settings))),
         _ => Err(advise(error)),
     }
 }
@@ -108,12 +244,20 @@ fn advise(error: anyhow::Error) -> anyhow::Error {
 
 /// Says how far packets got, and where to look.
 fn silence(ours: &Farewell, theirs: Option<&Farewell>, settings: &Settings) -> String {
-    let count =
-        |end: &Farewell, counter: Counter| end.counters.get(counter.name()).copied().unwrap_or(0);
+    let count = |end: &Farewell, counter: Counter| {
+        end.counters
+            .as_ref()
+            .and_then(|counters| counters.get(counter.name()).copied())
+            .unwrap_or(0)
+    };
     let (sent, seen) = (count(ours, Counter::TxPackets), count(ours, Counter::RxPackets));
     let peer =
         theirs.map(|theirs| (count(theirs, Counter::TxPackets), count(theirs, Counter::RxPackets)));
-    let mut message = String::from("RoCE packets do not get through, though TCP does: ");
+    let mut message = String::from(if theirs.is_some() {
+        "RoCE packets do not get through, though TCP does: "
+    } else {
+        "RoCE packets do not get through, though the handshake did: "
+    });
     message += &match peer {
         Some((their_sent, their_seen)) => format!(
             "this end sent {sent} packets and the peer saw {their_seen}; the peer sent {their_sent} and this end saw {seen}."
@@ -136,6 +280,11 @@ fn silence(ours: &Farewell, theirs: Option<&Farewell>, settings: &Settings) -> S
         {
             message +=
                 &format!(" {name} dropped {} itself ({}).", count(end, *worst), worst.name());
+        }
+        if let pauses @ 1.. = count(end, Counter::RxPauseFrames) {
+            message += &format!(
+                " {name} got {pauses} pause frames: if they do not stop, that is a pause storm."
+            );
         }
         if let Some(conflict) = &end.roce_conflict {
             message += &format!(

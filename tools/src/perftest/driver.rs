@@ -1,4 +1,4 @@
-//! The main loop: it runs the device and a workload, and listens to the peer.
+//! The main loop: it runs the device and a workload, and listens to the peers.
 
 use std::thread;
 use std::time::Duration;
@@ -7,19 +7,22 @@ use anyhow::Result;
 use xroce_nic::link::BATCH;
 use xroce_nic::{Device, NEVER, Nanos};
 
+use super::flows::Recorder;
 use super::peer::{Channel, GLANCE};
 use super::settings::Settings;
-use super::workload::Workload;
 
 /// Without traffic for this long, the loop starts to make system calls, and lets others have its
 /// core: the peer may be one of them.
 const SPIN: Nanos = 100_000;
 /// Without traffic for this long, it sleeps. Waking would add to the latency of a shorter trip.
 const SLEEP: Nanos = 20_000_000;
+/// A port that is held to this many bits a second or fewer stays full although its host sleeps
+/// between frames, and in a lab others need the core.
+const SLOW_LINK: f64 = 2e9;
 
 pub struct Driver {
     pub device: Device,
-    pub channel: Channel,
+    pub recorder: Option<Recorder>,
     /// The most frames between two steps of the workload.
     batch: usize,
     /// It sleeps as soon as it is idle.
@@ -32,15 +35,17 @@ pub struct Driver {
 }
 
 impl Driver {
-    pub fn new(device: Device, channel: Channel) -> Self {
+    pub fn new(device: Device) -> Self {
         let now = device.now();
-        Self { device, channel, batch: BATCH, sleepy: false, now, active: now, looked: now }
+        Self { device, recorder: None, batch: BATCH, sleepy: false, now, active: now, looked: now }
     }
 
     /// Gets ready for a size's traffic.
-    pub fn begin(&mut self, settings: &Settings) {
-        self.batch = if settings.flags.verify_data { 1 } else { BATCH };
-        self.sleepy = settings.flags.events;
+    pub fn begin(&mut self, settings: &Settings, verify_data: bool) {
+        let (port, _) = self.device.settings();
+        self.batch = if verify_data { 1 } else { BATCH };
+        self.sleepy = settings.flags.events
+            || (port.paced && port.rate.bps() <= SLOW_LINK && !settings.test.latency);
         self.now = self.device.now();
         self.active = self.now;
     }
@@ -51,17 +56,19 @@ impl Driver {
     }
 
     /// Receives, steps and transmits, so that an answer leaves with the ACK for its question.
+    /// `step` gets the time, and when the frames since its last call were picked up, if any were.
     /// Returns true when it is time to look at anything else.
     #[inline]
-    pub fn turn(&mut self, mut workload: Option<&mut (dyn Workload + '_)>) -> Result<bool> {
+    pub fn turn(
+        &mut self,
+        mut step: impl FnMut(Nanos, Option<Nanos>, &mut Device) -> Result<()>,
+    ) -> Result<bool> {
         let before = self.device.now();
         let mut received = 0;
         loop {
             let frames = self.device.receive(before, self.batch);
             self.now = if frames > 0 || received > 0 { self.device.now() } else { before };
-            if let Some(workload) = &mut workload {
-                workload.step(self.now, (frames > 0).then_some(before), &mut self.device)?;
-            }
+            step(self.now, (frames > 0).then_some(before), &mut self.device)?;
             received += frames;
             if frames < self.batch || received >= BATCH {
                 break;
@@ -69,6 +76,10 @@ impl Driver {
         }
         if received + self.device.transmit(self.now) > 0 {
             self.active = self.now;
+        }
+        if let Some(recorder) = self.recorder.as_mut().filter(|recorder| recorder.due() <= self.now)
+        {
+            recorder.sample(self.now, &self.device)?;
         }
         let spin = if self.sleepy { 1 } else { SPIN };
         let look = self.idle() >= spin || self.now - self.looked >= GLANCE.as_nanos() as Nanos;
@@ -79,49 +90,67 @@ impl Driver {
     }
 
     /// Gives up the core if there is no traffic, until `deadline` at the latest.
-    pub fn rest(&mut self, deadline: Nanos) {
+    pub fn rest(&mut self, deadline: Nanos, channels: &[Channel]) {
         // A sleep may last this much longer than it was asked to.
         let left = deadline.saturating_sub(self.now + 2 * SPIN);
         if left > 0 && (self.idle() >= SLEEP || (self.sleepy && self.idle() > 0)) {
-            self.device.wait(Duration::from_nanos(left).min(GLANCE), self.channel.descriptor());
+            let sample =
+                self.recorder.as_ref().map_or(NEVER, Recorder::due).saturating_sub(self.now);
+            self.device.wait(
+                Duration::from_nanos(left.min(sample)).min(GLANCE),
+                channels.iter().filter_map(Channel::descriptor),
+            );
         } else if self.idle() >= SPIN {
             thread::yield_now();
         }
     }
 
-    /// Waits for the peer's next message, and answers its packets meanwhile.
-    pub fn receive(&mut self, len: usize) -> Result<Vec<u8>> {
+    /// Waits for a peer's next message, and answers packets meanwhile.
+    pub fn receive(&mut self, channel: &mut Channel, len: usize) -> Result<Vec<u8>> {
         let mut look = true;
         loop {
             if look {
-                if let Some(message) = self.channel.take(len)? {
+                if let Some(message) = channel.take(len)? {
                     return Ok(message);
                 }
-                self.rest(NEVER);
+                self.rest(NEVER, std::slice::from_ref(channel));
             }
-            look = self.turn(None)?;
+            look = self.turn(|_, _, _| Ok(()))?;
         }
     }
 
     /// One step of the handshake: the client speaks first.
-    pub fn exchange(&mut self, message: &[u8]) -> Result<Vec<u8>> {
-        if self.channel.is_client {
-            self.channel.send(message);
+    pub fn exchange(&mut self, channel: &mut Channel, message: &[u8]) -> Result<Vec<u8>> {
+        if channel.is_client {
+            channel.send(message);
         }
-        let answer = self.receive(message.len())?;
-        if !self.channel.is_client {
-            self.channel.send(message);
+        let answer = self.receive(channel, message.len())?;
+        if !channel.is_client {
+            channel.send(message);
         }
         Ok(answer)
     }
 
-    /// Answers the peer's packets until it has said farewell or hung up, or for `patience`.
-    pub fn linger(&mut self, patience: Nanos) {
-        let end = self.device.now() + patience;
-        while self.channel.farewell.is_none() && self.channel.closed.is_none() && self.now < end {
-            if self.turn(None).unwrap_or(true) {
-                self.rest(end);
-                self.channel.poll();
+    /// Takes frames until `done` holds for every peer that has not hung up, or for `patience`.
+    /// It answers them only if it is `talkative`.
+    pub fn linger(
+        &mut self,
+        channels: &mut [Channel],
+        (patience, talkative): (Duration, bool),
+        done: impl Fn(&Channel) -> bool,
+    ) {
+        let end = self.device.now() + patience.as_nanos() as Nanos;
+        while self.device.now() < end
+            && !channels.iter().all(|channel| channel.closed.is_some() || done(channel))
+        {
+            let moved = if talkative {
+                self.device.progress()
+            } else {
+                self.device.receive(self.device.now(), BATCH)
+            };
+            if moved == 0 {
+                thread::sleep(Duration::from_micros(200));
+                channels.iter_mut().for_each(Channel::poll);
             }
         }
     }

@@ -3,14 +3,17 @@
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use clap::{Arg, ArgAction, ArgMatches, ValueEnum, value_parser};
-use xroce_nic::{Datapath, Mtu, QpType, limits};
-
-use crate::console::Usage;
+use clap::{ValueEnum, value_parser};
+use xroce_nic::host::Dcbx;
+use xroce_nic::{
+    Congestion, Datapath, DcqcnConfig, Mtu, Nanos, Priorities, PriorityMap, QpType, Rate,
+};
+use xroce_nic::{limits, units};
 
 const TRAFFIC: &str = "Traffic";
 const QUEUES: &str = "Queues";
 const NETWORK: &str = "Network";
+const LOSSLESS: &str = "Congestion and priorities";
 const RESULTS: &str = "Results";
 
 #[derive(Clone, Debug, clap::Args)]
@@ -51,6 +54,9 @@ pub struct Flags {
     /// How many QPs
     #[arg(short, long = "qp", default_value_t = 1, value_name = "COUNT", value_parser = value_parser!(u16).range(1..=16384), help_heading = TRAFFIC)]
     pub qps: u16,
+    /// At the server: wait for this many clients, start them together, and compare their flows
+    #[arg(long, default_value_t = 1, value_name = "COUNT", value_parser = value_parser!(u16).range(1..=256), help_heading = TRAFFIC)]
+    pub clients: u16,
     /// Both ends send
     #[arg(short, long, help_heading = TRAFFIC)]
     pub bidirectional: bool,
@@ -85,7 +91,7 @@ pub struct Flags {
     /// Posted receives on each QP
     #[arg(short, long, default_value_t = 512, value_name = "COUNT", value_parser = depth(), help_heading = QUEUES)]
     pub rx_depth: usize,
-    /// Signal every this many sends [default: 100, above 8192 bytes 1]
+    /// Signal every this many sends [default: 100; above 8192 bytes or in a timed run, 1]
     #[arg(short = 'Q', long, value_name = "COUNT", value_parser = depth(), help_heading = QUEUES)]
     pub cq_mod: Option<usize>,
     /// Requests to post at once
@@ -128,18 +134,18 @@ pub struct Flags {
     /// Our address for the handshake
     #[arg(long = "bind_source_ip", alias = "source_ip", value_name = "ADDRESS", help_heading = NETWORK)]
     pub source_ip: Option<IpAddr>,
-    /// The whole TOS byte, DSCP × 4 + ECN. An xroce peer without one takes it too
+    /// The whole TOS byte, DSCP × 4 + ECN. An xroce peer without one takes it too [default: 2]
     #[arg(long, value_name = "BYTE", value_parser = number::<u8, 255>, conflicts_with_all = ["dscp", "ecn"], help_heading = NETWORK)]
     pub tclass: Option<u8>,
     /// The DSCP alone, 0 to 63
     #[arg(long, value_parser = number::<u8, 63>, help_heading = NETWORK)]
     pub dscp: Option<u8>,
-    /// The ECN field alone
+    /// The ECN field alone [default: ect0]
     #[arg(long, value_name = "CODEPOINT", ignore_case = true, help_heading = NETWORK)]
     pub ecn: Option<Ecn>,
     /// The priority in the VLAN tag
-    #[arg(short = 'S', long = "sl", default_value_t = 0, value_name = "PCP", value_parser = number::<u8, 7>, help_heading = NETWORK)]
-    pub pcp: u8,
+    #[arg(short = 'S', long = "sl", value_name = "PCP", value_parser = number::<u8, 7>, help_heading = NETWORK)]
+    pub pcp: Option<u8>,
     /// The TTL or hop limit
     #[arg(short = 'L', long = "hop_limit", default_value_t = 255, value_name = "HOPS", value_parser = value_parser!(u8).range(1..), help_heading = NETWORK)]
     pub hop_limit: u8,
@@ -149,6 +155,34 @@ pub struct Flags {
     /// UDP source ports for the QPs in turn
     #[arg(long = "udp-sport", value_name = "LIST", value_delimiter = ',', value_parser = number::<u16, 0xffff>, help_heading = NETWORK)]
     pub source_ports: Vec<u16>,
+
+    /// Congestion control: dcqcn or none [default: dcqcn on RC]
+    #[arg(long, value_name = "NAME", value_parser = congestion, help_heading = LOSSLESS)]
+    pub cc: Option<Congestion>,
+    /// DCQCN's variant, nvidia or paper, and parameters under NVIDIA's names, as in paper,rpg_ai_rate=10
+    #[arg(long, value_name = "LIST", value_parser = |list: &str| list.parse::<DcqcnConfig>().map(|_| list.to_owned()), help_heading = LOSSLESS)]
+    pub dcqcn: Vec<String>,
+    /// Hold the port to this rate, which also scales DCQCN and pauses [default: the interface's speed, unpaced]
+    #[arg(long, value_name = "RATE", help_heading = LOSSLESS)]
+    pub link_rate: Option<Rate>,
+    /// shift (DSCP >> 3), sonic or pcp, and any changes, as in sonic,26:3 [default: the NIC's, or shift]
+    #[arg(long, value_name = "MAP", help_heading = LOSSLESS)]
+    pub priority_map: Option<PriorityMap>,
+    /// On a virtual link, the priorities that obey and send PFC, as in 3,4 [default: all]
+    #[arg(long, value_name = "LIST", help_heading = LOSSLESS)]
+    pub pfc: Option<Priorities>,
+    /// The DSCP of ACKs and NAKs [default: the data's]
+    #[arg(long, value_name = "DSCP", value_parser = number::<u8, 63>, help_heading = LOSSLESS)]
+    pub ack_dscp: Option<u8>,
+    /// Their priority in the VLAN tag [default: the data's]
+    #[arg(long, value_name = "PCP", value_parser = number::<u8, 7>, help_heading = LOSSLESS)]
+    pub ack_pcp: Option<u8>,
+    /// Run LLDP: advertise, or willing to take the switch's priorities for this run
+    #[arg(long, value_name = "MODE", value_parser = dcbx, help_heading = LOSSLESS)]
+    pub dcbx: Option<Dcbx>,
+    /// RC packets in flight to a peer [default: half of the smaller receive ring]
+    #[arg(long, value_name = "PACKETS", value_parser = value_parser!(u32).range(1..=i64::from(limits::MAX_WINDOW)), help_heading = LOSSLESS)]
+    pub window: Option<u32>,
 
     /// Bandwidth in Gb/s, not MiB/s
     #[arg(long = "report_gbits", help_heading = RESULTS)]
@@ -171,6 +205,12 @@ pub struct Flags {
     /// Write this end's RoCE frames to a pcap file
     #[arg(long, value_name = "FILE", help_heading = RESULTS)]
     pub pcap: Option<PathBuf>,
+    /// Write each QP's rate, alpha, marks and pauses over time to a CSV file
+    #[arg(long, value_name = "FILE", help_heading = RESULTS)]
+    pub trace: Option<PathBuf>,
+    /// The time between its rows, and between the rates of a server's clients
+    #[arg(long, value_name = "TIME", default_value = "100ms", value_parser = interval, help_heading = RESULTS)]
+    pub interval: Nanos,
     /// Fail if the average bandwidth is below this, in the table's unit
     #[arg(short = 'w', long = "limit_bw", value_name = "RATE", value_parser = positive, help_heading = RESULTS)]
     pub min_bandwidth: Option<f64>,
@@ -274,6 +314,27 @@ fn size(text: &str) -> Result<usize, &'static str> {
         .ok_or("use a whole number of bytes from 1 to 2G, such as 4096, 64K or 1M")
 }
 
+fn interval(text: &str) -> Result<Nanos, String> {
+    let time = units::parse_time(text).map_err(|error| error.to_string())?;
+    if time >= 100_000 { Ok(time) } else { Err("the shortest is 100us".into()) }
+}
+
+fn congestion(text: &str) -> Result<Congestion, String> {
+    match &*text.to_lowercase() {
+        "dcqcn" => Ok(Congestion::Dcqcn),
+        "none" => Ok(Congestion::None),
+        _ => Err(format!("{text} is not supported: use dcqcn or none")),
+    }
+}
+
+fn dcbx(text: &str) -> Result<Dcbx, &'static str> {
+    match &*text.to_lowercase() {
+        "advertise" => Ok(Dcbx::Advertise),
+        "willing" => Ok(Dcbx::Willing),
+        _ => Err("use advertise or willing"),
+    }
+}
+
 fn mtu(text: &str) -> Result<Mtu, &'static str> {
     text.parse().ok().and_then(Mtu::from_bytes).ok_or("a RoCE MTU is 256, 512, 1024, 2048 or 4096")
 }
@@ -284,104 +345,9 @@ fn qp_type(text: &str) -> Result<QpType, String> {
     found.ok_or_else(|| format!("{text} is not supported: use RC, UC or UD"))
 }
 
-fn datapath(text: &str) -> Result<DatapathChoice, &'static str> {
+pub fn datapath(text: &str) -> Result<DatapathChoice, &'static str> {
     match Datapath::ALL.into_iter().find(|datapath| datapath.name() == text) {
         None if text != "auto" => Err("use auto, zerocopy, native, generic or packet"),
         choice => Ok(choice),
     }
-}
-
-/// perftest's other flags, by the reason that they are refused. A short form comes before a `|`.
-const UNSUPPORTED: &[(&str, &[&str])] = &[
-    (
-        "it needs the RDMA connection manager. Shake hands over TCP, without it",
-        &["R|rdma_cm", "z|comm_rdma_cm"],
-    ),
-    ("it needs the RDMA connection manager. Use --tclass", &["T|tos"]),
-    ("use --verify-data, with xroce at both ends", &["data_validation"]),
-    ("every run ends with its counters. Leave it out", &["W|report-counters"]),
-    ("xroce has no multicast", &["g|mcg", "M|MGID"]),
-    (
-        "an interface has one port, and it is Ethernet. Leave it out",
-        &["O|dualport", "report-per-port", "force-link", "dlid", "pkey_index"],
-    ),
-    ("perftest's peers fail without the version exchange. Leave it out", &["dont_xchg_versions"]),
-    ("use taskset or numactl", &["pin_cores", "numa_node", "disable_numa"]),
-    (
-        "xroce's buffers are ordinary host memory. Leave it out",
-        &[
-            "use_cuda",
-            "use_cuda_bus_id",
-            "use_cuda_dmabuf",
-            "use_rocm",
-            "use_rocm_dmabuf",
-            "use_neuron",
-            "use_neuron_dmabuf",
-            "use_hl",
-            "use_mlu",
-            "use_musa",
-            "use_opencl",
-            "mmap",
-            "mmap-offset",
-            "odp",
-            "use_hugepages",
-            "use-null-mr",
-            "mr_per_qp",
-            "payload_file_path",
-        ],
-    ),
-    (
-        "it tunes a hardware NIC or its driver. Leave it out",
-        &[
-            "v|vector",
-            "no_lock",
-            "use_old_post_send",
-            "disable_pcie_relaxed",
-            "use_ooo",
-            "no_enhanced_reorder",
-            "congest_type",
-            "aes_xts",
-            "cqe_poll",
-            "typical_pkt_size",
-        ],
-    ),
-    (
-        "xroce does not have it. Leave it out",
-        &[
-            "send_with_imm",
-            "recv_post_list",
-            "latency_gap",
-            "perform_warm_up",
-            "wait_destroy",
-            "flows",
-            "flows_burst",
-        ],
-    ),
-];
-
-/// Each such flag's short form, long form and reason.
-fn unsupported_flags() -> impl Iterator<Item = (Option<char>, &'static str, &'static str)> {
-    UNSUPPORTED.iter().flat_map(|(reason, flags)| {
-        flags.iter().map(|flag| match flag.split_once('|') {
-            Some((short, long)) => (short.chars().next(), long, *reason),
-            None => (None, *flag, *reason),
-        })
-    })
-}
-
-/// Hidden arguments that parse, so that they can be refused by name.
-pub fn unsupported() -> impl Iterator<Item = Arg> {
-    unsupported_flags().map(|(short, long, _)| {
-        Arg::new(long).short(short).long(long).hide(true).num_args(0..=1).action(ArgAction::Append)
-    })
-}
-
-pub fn refuse_unsupported(matches: &ArgMatches) -> Result<(), Usage> {
-    let Some((short, long, reason)) =
-        unsupported_flags().find(|(_, long, _)| matches.contains_id(long))
-    else {
-        return Ok(());
-    };
-    let name = short.map_or(format!("--{long}"), |short| format!("-{short} (--{long})"));
-    Err(Usage(format!("{name} is not supported: {reason}")))
 }

@@ -3,16 +3,20 @@
 //! - `flags` and `settings` turn the command line into a checked plan.
 //! - `peer` is the TCP side: perftest's handshake, and what two xroce ends add to it.
 //! - `workload` is the RDMA side: step functions that run on any engine.
-//! - `session` leads a run through both, and `report` says what came of it.
+//! - `session` leads a run through both, `traffic` drives the workloads, and `report` says what came
+//!   of it.
 
 mod diagnosis;
 mod driver;
 mod flags;
+mod flows;
 mod peer;
 mod report;
 mod session;
 mod settings;
 mod setup;
+mod traffic;
+mod unsupported;
 mod workload;
 
 use std::fmt;
@@ -22,6 +26,7 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use crate::console::{self, Console};
 use flags::Flags;
+pub use flags::{DatapathChoice, datapath};
 use report::Report;
 use settings::Settings;
 
@@ -70,14 +75,14 @@ impl Test {
         Flags::augment_args(Command::new(self.to_string()))
             .about(format!("{operation} {measure}, as ib_{self}"))
             .alias(format!("ib_{self}"))
-            .args(flags::unsupported())
+            .args(unsupported::arguments())
             // As with getopt: options may be abbreviated, and the last one given wins.
             .infer_long_args(true)
             .args_override_self(true)
     }
 
     pub fn settings(self, matches: &ArgMatches) -> Result<Settings> {
-        flags::refuse_unsupported(matches)?;
+        unsupported::refuse(matches)?;
         Ok(Settings::new(self, Flags::from_arg_matches(matches)?)?)
     }
 

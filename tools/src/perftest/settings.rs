@@ -1,8 +1,8 @@
 //! The flags, checked against each other, with perftest's defaults filled in.
 
-use xroce_nic::{Flow, Mtu, Nanos, QpType, Qpn};
+use xroce_nic::{Congestion, Flow, Mtu, Nanos, QpType, Qpn};
 
-use super::flags::{Atomic, Flags, Output, RateUnit};
+use super::flags::{Atomic, Ecn, Flags, Output, RateUnit};
 use super::{Test, Verb};
 use crate::console::Usage;
 
@@ -64,7 +64,7 @@ impl Settings {
         };
         let tx_depth = capped(flags.tx_depth.unwrap_or(if test.latency { 1 } else { 128 }));
         let parts = (flags.dscp.is_some() || flags.ecn.is_some())
-            .then(|| flags.dscp.unwrap_or(0) << 2 | flags.ecn.map_or(0, |ecn| ecn as u8));
+            .then(|| flags.dscp.unwrap_or(0) << 2 | flags.ecn.unwrap_or(Ecn::Ect0) as u8);
         let (rx_depth, tclass) = (capped(flags.rx_depth), flags.tclass.or(parts));
         let settings = Self { test, flags, length, size, tx_depth, rx_depth, tclass };
         settings.check().map_err(Usage)?;
@@ -76,6 +76,7 @@ impl Settings {
         let bandwidth_only = [
             ("-q", flags.qps > 1),
             ("-b", flags.bidirectional),
+            ("--clients", flags.clients > 1),
             ("-l", flags.post_list > 1),
             ("-w", flags.min_bandwidth.is_some()),
             ("-y", flags.min_message_rate.is_some()),
@@ -127,6 +128,18 @@ impl Settings {
                 flags.all && (timed || flags.infinite),
                 "-a runs a count of messages for each size: use -n, or one size with -s",
             ),
+            (
+                flags.clients > 1 && self.is_client(),
+                "--clients is for the server: leave it out here",
+            ),
+            (
+                flags.clients > 1 && flags.all,
+                "--clients compares flows at one size: use -s, not -a",
+            ),
+            (
+                flags.connection == QpType::Ud && flags.cc == Some(Congestion::Dcqcn),
+                "a CNP cannot find a UD sender: use -c RC or -c UC, or leave out --cc",
+            ),
             (flags.margin.is_some() && !timed, "-f is the margin of a timed run: give -D too"),
             (no_window, "-f leaves nothing to measure: it must be less than half of -D"),
             (
@@ -170,6 +183,18 @@ impl Settings {
                 tclass >> 2
             ));
         }
+        if let Some(tclass) = self
+            .flags
+            .tclass
+            .filter(|tclass| tclass & 3 == 0 && self.congestion() != Congestion::None)
+        {
+            warnings.push(format!("--tclass {tclass} is Not-ECT, so no switch can mark it, and DCQCN will not act. For ECT(0), use --tclass {}", tclass + 2));
+        }
+        let tuned = self.flags.dcqcn.iter().any(|list| list.to_lowercase().contains("rpg_"));
+        if tuned && self.congestion() != Congestion::Dcqcn {
+            warnings
+                .push("the rpg_ parameters of --dcqcn have no effect without --cc dcqcn".into());
+        }
         if self.flags.iters.is_some() && !matches!(self.length, Length::Messages(_)) {
             warnings.push("-n has no effect on a timed run".into());
         }
@@ -198,6 +223,18 @@ impl Settings {
 
     pub fn is_client(&self) -> bool {
         self.flags.host.is_some()
+    }
+
+    pub fn clients(&self) -> usize {
+        self.flags.clients.into()
+    }
+
+    pub fn congestion(&self) -> Congestion {
+        self.flags.cc.unwrap_or(if self.is_reliable() {
+            Congestion::Dcqcn
+        } else {
+            Congestion::None
+        })
     }
 
     pub fn is_reliable(&self) -> bool {
@@ -251,7 +288,9 @@ impl Settings {
         if self.test.latency || (self.flags.verify_data && self.fetches()) {
             return 1;
         }
-        let default = if self.size > 8192 && !self.flags.all { 1 } else { 100 };
+        // A timed run sees only what is signalled, and with many QPs that would come in jumps.
+        let counted = matches!(self.length, Length::Messages(_));
+        let default = if !counted || (self.size > 8192 && !self.flags.all) { 1 } else { 100 };
         self.flags.cq_mod.unwrap_or(default).min(self.tx_depth)
     }
 
@@ -352,7 +391,8 @@ mod tests {
 
     #[test]
     fn dscp_and_ecn_make_the_tos_byte() {
-        assert_eq!(settings("write_bw --dscp 26 --ecn ect0").unwrap().tclass, Some(106));
+        let tclass = |flags| settings(&format!("write_bw --dscp 26 {flags}")).unwrap().tclass;
+        assert_eq!(["", "--ecn ect0", "--ecn off"].map(tclass), [106, 106, 104].map(Some));
     }
 
     #[test]
@@ -369,6 +409,10 @@ mod tests {
             ("send_bw -a -D 2", "-a runs a count"),
             ("send_bw -D 4 -f 2", "less than half"),
             ("send_bw -m 1500", "256, 512, 1024, 2048 or 4096"),
+            ("send_bw --cc nscc", "nscc is not supported"),
+            ("send_bw --dcqcn rpg_gd=99", "rpg_gd takes a number from 10 to 20"),
+            ("send_bw --link-rate 100", "needs a unit"),
+            ("send_bw --clients 2 host", "--clients is for the server"),
             ("send_bw -s 3G", "from 1 to 2G"),
             ("atomic_bw -s 16", "always 8 bytes"),
         ] {

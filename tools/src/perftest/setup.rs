@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail, ensure};
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
-use xroce_nic::host::Interface;
-use xroce_nic::{Capture, Device, DeviceConfig, Error, Mtu, PathConfig};
+use xroce_nic::host::{Dcbx, Interface};
+use xroce_nic::wire::lldp::App;
+use xroce_nic::{Capture, Device, DeviceConfig, Error, Mtu, PathConfig, Pausing};
 
 use super::diagnosis::Stop;
 use super::driver::Driver;
@@ -15,6 +16,10 @@ use super::peer::{self, Channel, Hello, Listener, Opening, PATIENCE};
 use super::settings::Settings;
 use super::workload::Endpoint;
 use crate::console::{Console, Usage};
+use crate::output::OutputFile;
+
+/// DSCP 0 with ECT(0).
+const DEFAULT_TCLASS: u8 = 2;
 
 /// Who the peer is.
 #[derive(Debug)]
@@ -33,25 +38,73 @@ pub struct Agreement {
     /// The route to the peer's address may still change it.
     address_open: bool,
     pub tclass: u8,
+    pub pcp: u8,
 }
 
-/// Opens the device and meets the peer. Returns perftest's version, if the peer is perftest.
-pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Option<String>)> {
+/// A peer's channel, and perftest's version if the peer is perftest.
+pub type Greeted = (Channel, Option<String>);
+
+/// What is kept until all peers are there.
+pub struct Door {
+    listener: Option<Listener>,
+    trace: Option<OutputFile>,
+}
+
+impl Door {
+    /// Waits for a client that speaks perftest's handshake, when `present` are there already.
+    pub fn admit(
+        &mut self,
+        present: usize,
+        settings: &Settings,
+        console: Console,
+    ) -> Result<Greeted> {
+        let (listener, flags) =
+            (self.listener.as_ref().context("only a server has clients")?, &settings.flags);
+        let count = if flags.clients > 1 {
+            format!(" ({} of {})", present + 1, flags.clients)
+        } else {
+            String::new()
+        };
+        console.note(format_args!("Waiting for a client on TCP port {}{count}", flags.port));
+        loop {
+            let mut channel = Channel::new(listener.accept()?, false);
+            match peer::greet(&mut channel) {
+                Ok(version) => return Ok((channel, version)),
+                Err(error) if matches!(error.downcast_ref(), Some(Stop::Interrupted)) => {
+                    return Err(error);
+                }
+                Err(error) => console.warn(format_args!("ignored a connection: {error}")),
+            }
+        }
+    }
+
+    /// Turns further clients away, and starts the trace's file.
+    pub fn close(self) -> Result<Option<File>> {
+        self.trace.map(OutputFile::begin).transpose()
+    }
+}
+
+/// Opens the device and meets the first peer.
+pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Door, Greeted)> {
     let flags = &settings.flags;
+    let open = |path: &Option<_>, what| {
+        path.as_deref().map(|path| OutputFile::open(path, what, console)).transpose()
+    };
+    let (capture, trace) = (open(&flags.pcap, "the capture")?, open(&flags.trace, "the trace")?);
     // Listening first lets a client connect while the device is still being opened.
-    let listener = flags.host.is_none().then(|| Listener::open(flags)).transpose()?;
+    let mut door =
+        Door { listener: flags.host.is_none().then(|| Listener::open(flags)).transpose()?, trace };
     let device =
         flags.device.as_ref().map(|name| open_device(name, settings, console)).transpose()?;
-    let (channel, version) = match (&listener, &flags.host) {
-        (Some(listener), _) => accept(listener, settings, console)?,
-        (_, host) => {
-            let mut channel =
-                Channel::new(peer::connect(host.as_deref().unwrap_or_default(), flags)?, true);
+    let (channel, version) = match &flags.host {
+        None => door.admit(0, settings, console)?,
+        Some(host) => {
+            let mut channel = Channel::new(peer::connect(host, flags)?, true);
             let version = peer::greet(&mut channel)?;
             (channel, version)
         }
     };
-    let device = match device {
+    let mut device = match device {
         Some(device) => device,
         None => {
             let interface =
@@ -61,34 +114,23 @@ pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Option<Str
             open_device(&interface.name, settings, console)?
         }
     };
-    Ok((Driver::new(device, channel), version))
-}
-
-/// Waits for a client that speaks perftest's handshake.
-fn accept(
-    listener: &Listener,
-    settings: &Settings,
-    console: Console,
-) -> Result<(Channel, Option<String>)> {
-    console.note(format_args!("Waiting for a client on TCP port {}", settings.flags.port));
-    loop {
-        let mut channel = Channel::new(listener.accept()?, false);
-        match peer::greet(&mut channel) {
-            Ok(version) => return Ok((channel, version)),
-            Err(error) if matches!(error.downcast_ref(), Some(Stop::Interrupted)) => {
-                return Err(error);
-            }
-            Err(error) => console.warn(format_args!("ignored a connection: {error}")),
-        }
+    if let Some(capture) = capture {
+        let capture =
+            Capture::start(capture.begin()?, device.epoch()).context("cannot write the capture")?;
+        device.set_capture(Some(capture));
     }
+    Ok((Driver::new(device), door, (channel, version)))
 }
 
 /// Opens the device, and finds at once whatever in the flags does not suit it.
 fn open_device(name: &str, settings: &Settings, console: Console) -> Result<Device> {
     let flags = &settings.flags;
     let mut config = DeviceConfig::new(name);
-    config.datapath = flags.datapath;
-    let mut device = Device::open(&config)?;
+    (config.datapath, config.link_rate, config.dcbx) =
+        (flags.datapath, flags.link_rate, flags.dcbx);
+    (config.priority_map, config.pfc) = (flags.priority_map.clone(), flags.pfc);
+    config.dcqcn = flags.dcqcn.join(",").parse()?;
+    let device = Device::open(&config)?;
     own_address(&device, settings, None)?;
     let (mtu, lowered) = (device.mtu(), device.datapath().mtu_lowered.clone());
     match (flags.mtu, lowered) {
@@ -101,15 +143,17 @@ fn open_device(name: &str, settings: &Settings, console: Console) -> Result<Devi
         )),
         (None, None) => {}
     }
-    if flags.pcp != 0 && device.interface().vlan.is_none() {
+    if flags.pcp > Some(0) && device.interface().vlan.is_none() {
         console.warn(format_args!("-S sets the priority in a VLAN tag, and {name} has none: name a VLAN device with -d, or use --dscp"));
     }
     device.roce_conflict().into_iter().for_each(|conflict| console.warn(conflict));
-    if let Some(path) = &flags.pcap {
-        let capture = File::create(path).and_then(|file| Capture::start(file, device.epoch()));
-        device.set_capture(Some(
-            capture.with_context(|| format!("cannot write the capture {}", path.display()))?,
-        ));
+    if flags.pfc.is_some() && device.pausing() == Pausing::Hardware {
+        console.warn(format_args!("--pfc has no effect, since {name} pauses in hardware: set it with `dcb pfc`, or `xroce dcbx --willing --apply`"));
+    }
+    if flags.dcbx == Some(Dcbx::Willing)
+        && device.lldp().is_some_and(|lldp| lldp.agent().neighbour().is_none())
+    {
+        console.warn(format_args!("no LLDP has come on {name}, so this host's own priorities apply: see `xroce dcbx -d {name}`"));
     }
     Ok(device)
 }
@@ -133,12 +177,11 @@ fn own_address(
 
 /// Runs the opening, and with another xroce compares and shares flags.
 pub fn agree(
-    driver: &mut Driver,
-    version: Option<String>,
+    device: &Device,
+    (channel, version): (&mut Channel, Option<String>),
     settings: &mut Settings,
     console: Console,
 ) -> Result<Agreement> {
-    let Driver { device, channel, .. } = driver;
     let mtu = settings.flags.mtu.map_or(device.mtu(), |asked| asked.min(device.mtu()));
     let opening = peer::open(channel, version.as_deref(), mtu, settings)?;
     settings.fit_to(opening.mtu).into_iter().for_each(|warning| console.warn(warning));
@@ -171,7 +214,10 @@ pub fn agree(
     };
     // The server hears the client's address before it must tell its own.
     let address_open = !hello.address_chosen && !settings.is_client();
-    Ok(Agreement { peer, opening, address, address_open, tclass: tclass.unwrap_or(0) })
+    let advised = device.lldp().and_then(|lldp| App::roce_priority(lldp.agent().adopted_apps()));
+    let (tclass, pcp) =
+        (tclass.unwrap_or(DEFAULT_TCLASS), settings.flags.pcp.or(advised).unwrap_or(0));
+    Ok(Agreement { peer, opening, address, address_open, tclass, pcp })
 }
 
 /// Makes the QPs, with first PSNs that differ from run to run.
@@ -180,25 +226,26 @@ pub fn create_endpoint(
     agreement: &Agreement,
     settings: &Settings,
 ) -> Result<Endpoint> {
-    let mut rng = ChaCha8Rng::seed_from_u64(driver.device.epoch().as_nanos() as u64);
+    let mut rng =
+        ChaCha8Rng::seed_from_u64(driver.device.epoch().as_nanos() as u64 + driver.device.now());
     Endpoint::new(settings, agreement.opening.page, &mut driver.device, &mut rng)
 }
 
 /// Exchanges the key of each QP, and connects it.
 pub fn connect(
     driver: &mut Driver,
+    channel: &mut Channel,
     endpoint: &mut Endpoint,
-    agreement: &mut Agreement,
-    settings: &Settings,
+    (agreement, settings): (&mut Agreement, &Settings),
 ) -> Result<()> {
     for index in 0..settings.qps() {
         let connection = &mut endpoint.connections[index];
         connection.local.gid = agreement.address.into();
         let key = peer::encode_key(&connection.local);
         if settings.is_client() {
-            driver.channel.send(&key);
+            channel.send(&key);
         }
-        connection.remote = peer::decode_key(&driver.receive(key.len())?)?;
+        connection.remote = peer::decode_key(&driver.receive(channel, key.len())?)?;
         let destination = connection.remote.gid.ip();
         ensure!(
             !destination.is_unspecified(),
@@ -209,20 +256,20 @@ pub fn connect(
         }
         if !settings.is_client() {
             connection.local.gid = agreement.address.into();
-            driver.channel.send(&peer::encode_key(&connection.local));
+            channel.send(&peer::encode_key(&connection.local));
         }
 
         let mut config =
             PathConfig::between(connection.local.qpn, connection.remote.qpn, destination);
         config.flow = settings.flow(index, connection.local.qpn, connection.remote.qpn);
         (config.source, config.traffic_class) = (Some(agreement.address), agreement.tclass);
-        (config.pcp, config.hop_limit) = (settings.flags.pcp, settings.flags.hop_limit);
+        (config.pcp, config.hop_limit) = (agreement.pcp, settings.flags.hop_limit);
         let path = driver.device.path(&config)?;
         let window = match &agreement.peer {
             Peer::Xroce(Hello { window: Some(theirs @ 1..), .. }) => *theirs,
             _ => u32::MAX,
         };
-        let window = window.min(driver.device.window(Some(&path)));
+        let window = settings.flags.window.unwrap_or(window.min(driver.device.window(Some(&path))));
         endpoint.connect(
             index,
             (path, agreement.opening.mtu, window),

@@ -37,6 +37,8 @@ pub struct Channel {
     /// The peer is xroce, and messages are framed.
     framed: bool,
     unread: Vec<u8>,
+    /// If set, the latest message waits here until the peer's answer to it is needed.
+    held: Option<Vec<u8>>,
     messages: VecDeque<Vec<u8>>,
     pub farewell: Option<Farewell>,
     /// When the connection was found to have ended.
@@ -46,11 +48,33 @@ pub struct Channel {
 impl Channel {
     pub fn new(stream: TcpStream, is_client: bool) -> Self {
         let (unread, messages) = (Vec::new(), VecDeque::new());
-        Self { stream, is_client, framed: false, unread, messages, farewell: None, closed: None }
+        Self {
+            stream,
+            is_client,
+            framed: false,
+            unread,
+            held: None,
+            messages,
+            farewell: None,
+            closed: None,
+        }
     }
 
     pub fn start_framing(&mut self) {
         self.framed = true;
+    }
+
+    /// Keeps the latest message back from now on, or sends it and stops that.
+    pub fn hold(&mut self, hold: bool) {
+        self.flush();
+        self.held = hold.then(Vec::new);
+    }
+
+    fn flush(&mut self) {
+        if let Some(bytes) = self.held.as_mut().map(std::mem::take) {
+            // A peer that has gone shows in what is read next, after any last words.
+            let _ = self.stream.write_all(&bytes);
+        }
     }
 
     pub fn is_xroce(&self) -> bool {
@@ -75,6 +99,8 @@ impl Channel {
     }
 
     pub fn send_farewell(&mut self, farewell: &Farewell) {
+        // What was kept back would start the peer's traffic.
+        self.held = None;
         self.send_as(FAREWELL, &serde_json::to_vec(farewell).unwrap_or_default());
     }
 
@@ -85,8 +111,10 @@ impl Channel {
             bytes.put_u16(message.len() as u16);
         }
         bytes.put_slice(message);
-        // A peer that has gone shows in what is read next, after any last words.
-        let _ = self.stream.write_all(&bytes);
+        self.flush();
+        if self.held.replace(bytes).is_none() {
+            self.hold(false);
+        }
     }
 
     /// Reads what has come, without waiting.
@@ -131,6 +159,7 @@ impl Channel {
     /// The next message, if it is here, which from perftest is `len` bytes long. Fails if it can
     /// no longer come.
     pub fn take(&mut self, len: usize) -> Result<Option<Vec<u8>>> {
+        self.flush();
         self.poll();
         let message = match self.framed {
             true => self.messages.pop_front(),

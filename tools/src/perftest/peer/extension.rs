@@ -70,12 +70,13 @@ pub enum Trouble {
     Error(String),
 }
 
-/// An end's last message, however the test ends.
+/// An end's last message, however the test ends. It comes twice: when that end has stopped sending,
+/// and with its counters when the frames that were on their way have landed.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Farewell {
     pub trouble: Option<Trouble>,
-    pub counters: BTreeMap<String, u64>,
+    pub counters: Option<BTreeMap<String, u64>>,
     /// How to free UDP port 4791 at that end, if its NIC keeps it.
     pub roce_conflict: Option<String>,
 }

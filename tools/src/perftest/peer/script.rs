@@ -6,61 +6,57 @@ use crate::perftest::settings::{Length, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Exchanges every QP's key. The first time, that connects them.
+    /// Exchanges every QP's key again.
     Keys,
     /// Exchanges the first QP's key, to keep the ends in step.
     Barrier,
     /// The same, but frames wait in the ring meanwhile, so that none slips past the workload.
     Start,
-    /// Runs one size.
-    Traffic,
     /// Exchanges perftest's five numbers.
     Report,
     /// Exchanges all that two xroce ends measured.
     Outcomes,
 }
 
+/// The steps around the first exchange of keys, which connects the QPs, around each size's
+/// traffic, and at the end.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Script {
-    pub before: Vec<Step>,
-    pub each_size: Vec<Step>,
-    pub after: Vec<Step>,
+    pub before_keys: Vec<Step>,
+    pub after_keys: Vec<Step>,
+    pub before_traffic: Vec<Step>,
+    pub after_traffic: Vec<Step>,
+    pub closing: Vec<Step>,
 }
 
 impl Script {
+    fn new(
+        [before_keys, after_keys, before_traffic, after_traffic, closing]: [Vec<Step>; 5],
+    ) -> Self {
+        Self { before_keys, after_keys, before_traffic, after_traffic, closing }
+    }
+
     pub fn with_xroce() -> Self {
-        let each_size = vec![Step::Start, Step::Traffic, Step::Outcomes];
-        Self { before: vec![Step::Keys], each_size, after: vec![Step::Barrier] }
+        Self::new([vec![], vec![], vec![Step::Start], vec![Step::Outcomes], vec![Step::Barrier]])
     }
 
     pub fn with_perftest(settings: &Settings) -> Self {
-        use Step::{Barrier as S, Keys as A, Report as R, Traffic as T};
+        use Step::{Barrier as S, Keys as A, Report as R};
         let flags = &settings.flags;
-        let (all, both, immediate) = (flags.all, flags.bidirectional, flags.write_with_imm);
-        let counted = matches!(settings.length, Length::Messages(_));
-        let when = |condition: bool, step| condition.then_some(step);
-        let steps = |steps: &[Option<Step>]| steps.iter().flatten().copied().collect();
-        let (before, each_size, after) = match (settings.test.verb, settings.test.latency) {
-            (Verb::Send, true) => (vec![A, S, A], vec![S, T], vec![S]),
-            (Verb::Write, true) => {
-                (vec![S, A, A, S], steps(&[when(immediate, S), Some(T)]), vec![])
-            }
-            (_, true) => (vec![S, A, A, S], vec![T], vec![S]),
-            (Verb::Send, _) => (
-                vec![A, S, A],
-                steps(&[Some(S), Some(T), when(both && counted, R), when(all, S)]),
-                vec![S],
-            ),
-            _ if immediate => (
-                vec![A, A, S],
-                steps(&[Some(S), Some(T), when(all, S), when(both && counted, R)]),
-                vec![S],
-            ),
+        let (both, immediate) = (flags.bidirectional, flags.write_with_imm);
+        let when = |condition: bool, step| Vec::from_iter(condition.then_some(step));
+        let report = when(both && matches!(settings.length, Length::Messages(_)), R);
+        let next_size = when(flags.all, S);
+        Self::new(match (settings.test.verb, settings.test.latency) {
+            (Verb::Send, true) => [vec![], vec![S, A], vec![S], vec![], vec![S]],
+            (Verb::Write, true) => [vec![S], vec![A, S], when(immediate, S), vec![], vec![]],
+            (_, true) => [vec![S], vec![A, S], vec![], vec![], vec![S]],
+            (Verb::Send, _) => [vec![], vec![S, A], vec![S], [report, next_size].concat(), vec![S]],
+            _ if immediate => [vec![], vec![A, S], vec![S], [next_size, report].concat(), vec![S]],
             _ if both && !flags.infinite => {
-                (vec![A, A, S], steps(&[Some(S), Some(T), when(all, S), Some(R)]), vec![S])
+                [vec![], vec![A, S], vec![S], [next_size, vec![R]].concat(), vec![S]]
             }
-            _ => (vec![A, A, S], vec![T], vec![S, R, S]),
-        };
-        Self { before, each_size, after }
+            _ => [vec![], vec![A, S], vec![], vec![], vec![S, R, S]],
+        })
     }
 }

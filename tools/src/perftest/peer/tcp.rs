@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
+use xroce_nic::host::Interface;
 
 use super::channel::{GLANCE, await_readable};
 use crate::console;
@@ -39,7 +40,7 @@ impl Listener {
                 socket.set_only_v6(false)?;
             }
             socket.bind(&address.into())?;
-            socket.listen(8)?;
+            socket.listen(256)?;
             socket.set_nonblocking(true).map(|()| socket)
         };
         let socket = match flags.source_ip {
@@ -77,6 +78,19 @@ pub fn connect(host: &str, flags: &Flags) -> Result<TcpStream> {
         anyhow!("cannot find the host {host} ({error}): check the name, or give its address")
     });
     let mut addresses: Vec<_> = found?.collect();
+    for address in &mut addresses {
+        // A link-local address needs its link.
+        if let SocketAddr::V6(address) = address
+            && address.ip().is_unicast_link_local()
+            && address.scope_id() == 0
+        {
+            let name = flags
+                .device
+                .as_ref()
+                .with_context(|| format!("{host} is link-local: name its interface with -d"))?;
+            address.set_scope_id(Interface::named(name)?.index);
+        }
+    }
     addresses.sort_by_key(|address| address.is_ipv6() != flags.ipv6_addr);
     let attempt = |address: &SocketAddr| {
         let socket = Socket::new(Domain::for_address(*address), Type::STREAM, None)?;

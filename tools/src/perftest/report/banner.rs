@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
-use xroce_nic::{Datapath, Device, Gid};
+use xroce_nic::{Class, Congestion, Datapath, DcqcnParam, Device, Gid, Pausing};
 
 use crate::perftest::Verb;
 use crate::perftest::settings::Settings;
@@ -33,6 +33,7 @@ impl Banner {
         banner.perftest_lines(settings, device, agreement);
         banner.datapath_lines(device);
         banner.path_lines(settings, device, endpoint, agreement)?;
+        banner.lossless_lines(settings, device, agreement);
         banner.address_lines(settings, endpoint)?;
         Ok(banner)
     }
@@ -136,7 +137,7 @@ impl Banner {
         self.line(("Next hop", "Next_hop"), hop.to_string(), "");
         if let Some(vlan) = device.interface().vlan {
             self.line(("VLAN", "VLAN"), vlan, "");
-            self.line(("VLAN priority", "PCP"), settings.flags.pcp, "");
+            self.line(("VLAN priority", "PCP"), agreement.pcp, "");
         }
         let tclass = agreement.tclass;
         let ecn = ["Not-ECT", "ECT(1)", "ECT(0)", "CE"][usize::from(tclass & 3)];
@@ -159,6 +160,69 @@ impl Banner {
         };
         self.line(("Peer", "Peer"), peer, "");
         Ok(())
+    }
+
+    fn lossless_lines(&mut self, settings: &Settings, device: &Device, agreement: &Agreement) {
+        let ((port, dcqcn), flags, info) = (device.settings(), &settings.flags, device.datapath());
+        self.text(
+            "Link rate",
+            format_args!("{}{}", port.rate, if port.paced { ", paced" } else { "" }),
+        );
+        self.info.extend([
+            ("Link_rate".into(), json!(port.rate.bps())),
+            ("Paced".into(), json!(port.paced)),
+        ]);
+        match settings.congestion() {
+            Congestion::None => self.line(("Congestion ctrl", "Congestion_control"), "none", ""),
+            _ => self.line(
+                ("Congestion ctrl", "Congestion_control"),
+                "dcqcn",
+                &format!(" ({})", dcqcn.variant.name()),
+            ),
+        }
+        let values = DcqcnParam::ALL.iter().map(|param| (param.name(), json!(dcqcn[*param])));
+        self.info.insert(
+            "DCQCN".into(),
+            Value::from_iter([("variant", json!(dcqcn.variant.name()))].into_iter().chain(values)),
+        );
+
+        let tagged = |pcp: u8| device.interface().vlan.map(|_| pcp);
+        let data = Class { traffic_class: agreement.tclass, pcp: tagged(agreement.pcp) };
+        let ack = Class {
+            traffic_class: flags.ack_dscp.map_or(data.traffic_class, |dscp| dscp << 2),
+            pcp: tagged(flags.ack_pcp.unwrap_or(agreement.pcp)),
+        };
+        let cnp = Class { pcp: dcqcn.cnp_class().pcp.and_then(tagged), ..dcqcn.cnp_class() };
+        let [data, ack, cnp] = [data, ack, cnp].map(|class| port.qos.map.priority(class));
+        self.text(
+            "Priorities",
+            format_args!("data {data}, ACKs {ack}, CNPs {cnp} (map {})", port.qos.map),
+        );
+        self.info.insert(
+            "Priorities".into(),
+            json!({ "data": data, "ack": ack, "cnp": cnp, "map": port.qos.map.to_string() }),
+        );
+        let who = match device.pausing() {
+            Pausing::Software => "xroce obeys and sends pause frames",
+            _ => "the NIC pauses in hardware",
+        };
+        self.text("PFC", format_args!("on {}; {who}", port.qos.pfc));
+        self.info.extend([
+            ("PFC".into(), port.qos.pfc.iter().collect()),
+            ("Pausing".into(), json!(device.pausing().to_string())),
+        ]);
+        if let Some(queues) = info.class_queues {
+            let how = if info.detoured.has(data) {
+                ", by a packet socket, since the datapath cannot reach that"
+            } else {
+                ""
+            };
+            self.line(
+                ("Hardware class", "Hardware_class"),
+                format!("that of TX queue {}{how}", queues[data]),
+                "",
+            );
+        }
     }
 
     fn address_lines(&mut self, settings: &Settings, endpoint: &Endpoint) -> Result<()> {

@@ -2,7 +2,7 @@
 
 mod banner;
 mod counters;
-mod progress;
+mod flows;
 mod row;
 
 use std::collections::BTreeMap;
@@ -11,21 +11,32 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
-use xroce_nic::{CaptureReport, Counters, Device};
+use xroce_nic::{CaptureReport, Counters, Device, PriorityCounters};
 
-pub use progress::Progress;
+pub use flows::Flow;
 pub use row::Row;
 
 use super::diagnosis::Stop;
-use super::settings::Settings;
+use super::flows::Series;
+use super::session::Party;
+use super::settings::{Length, Settings};
 use super::setup::Agreement;
-use super::workload::Endpoint;
 use crate::console::{Console, FORMAT_VERSION};
 use banner::Banner;
 use row::{CpuTimes, Layout};
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------";
+
+/// What is known only when the test has ended.
+pub struct Ending {
+    pub ours: Counters,
+    pub theirs: Option<BTreeMap<String, u64>>,
+    pub priorities: [PriorityCounters; 8],
+    /// With several clients.
+    pub flows: Option<(Vec<Flow>, Series)>,
+    pub capture: Option<CaptureReport>,
+}
 
 pub struct Report {
     pub console: Console,
@@ -87,22 +98,25 @@ impl Report {
         Ok(if self.has_table() { self.console.result(text) } else { Ok(()) }?)
     }
 
-    /// Says what is about to run.
+    /// Says what is about to run with one more peer.
     pub fn begin(
         &mut self,
-        settings: &Settings,
+        party: &Party,
         device: &mut Device,
-        endpoint: &Endpoint,
         agreement: &Agreement,
     ) -> Result<()> {
-        let banner = Banner::new(settings, device, endpoint, agreement)?;
-        self.print(format_args!(
-            "{RULE}\n{}\n{RULE}\n{}\n{RULE}",
-            banner.settings, banner.addresses
-        ))?;
-        (self.document["test_info"], self.document["qps"]) =
-            (banner.info.into(), banner.qps.into());
-        (self.settings, self.begun) = (settings.clone(), true);
+        let banner = Banner::new(&party.settings, device, &party.endpoint, agreement)?;
+        if !std::mem::replace(&mut self.begun, true) {
+            self.print(format_args!("{RULE}\n{}\n{RULE}", banner.settings))?;
+            (self.document["test_info"], self.settings) =
+                (banner.info.into(), party.settings.clone());
+        }
+        self.settings.flags.verify_data |= party.settings.flags.verify_data;
+        self.print(format_args!("{}\n{RULE}", banner.addresses))?;
+        self.document["qps"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|qps| qps.extend_from_slice(&banner.qps));
         self.save()
     }
 
@@ -154,25 +168,32 @@ impl Report {
                 row.size()
             ));
         }
+        // Each QP's count moves by its moderation, and all may move together.
+        let step = (self.settings.qps() * self.settings.cq_moderation()) as u64;
+        if matches!(self.settings.length, Length::Timed { .. })
+            && !self.settings.test.latency
+            && !row.partial
+            && row.iterations() < 10 * step
+        {
+            self.console.warn(format_args!("only {} messages completed in the measured time, so the rate is coarse: use a longer -D", row.iterations()));
+        }
         if !row.partial {
             self.failure = self.failure.take().or(self.layout.check_limits(row).err());
         }
     }
 
-    /// Takes what is known only when the test has ended.
-    pub fn end(
-        &mut self,
-        ours: Counters,
-        theirs: Option<BTreeMap<String, u64>>,
-        capture: Option<CaptureReport>,
-    ) {
+    pub fn end(&mut self, Ending { ours, theirs, priorities, flows, capture }: Ending) {
         if self.rows > 0 {
             self.failure = self.failure.take().or(self.print(RULE).err());
         }
-        if self.begun && self.has_table() {
-            self.console.note(counters::table(&ours, theirs.as_ref()));
+        if let Some((text, value)) = flows.map(|(flows, series)| flows::describe(&flows, &series)) {
+            self.failure = self.failure.take().or(self.print(format_args!("{text}\n{RULE}")).err());
+            self.document["flows"] = value;
         }
-        self.document["counters"] = counters::json(&ours, theirs.as_ref());
+        if self.begun && self.has_table() {
+            self.console.note(counters::table(&ours, theirs.as_ref(), &priorities));
+        }
+        self.document["counters"] = counters::json(&ours, theirs.as_ref(), &priorities);
         if let Some((CaptureReport { written, missed, error, .. }, path)) =
             capture.zip(self.settings.flags.pcap.as_ref())
         {

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use crate::perftest::flags::{Flags, Output};
+use crate::perftest::session::Party;
 use crate::perftest::settings::{MEBIBYTE, Settings};
 use crate::perftest::workload::{Bandwidth, Latency, Outcome};
 
@@ -19,6 +20,8 @@ enum Measure {
 #[derive(Clone, Debug)]
 pub struct Row {
     measure: Measure,
+    /// Whose it is, at a server with several.
+    client: Option<String>,
     /// The test stopped in the middle of this size.
     pub partial: bool,
     /// The messages posted and those that arrived, if both are known.
@@ -30,7 +33,9 @@ pub struct Row {
 
 impl Row {
     /// This end's own figures, or the peer's if it has none.
-    pub fn new(settings: &Settings, own: &Outcome, theirs: Option<&Outcome>) -> Option<Self> {
+    pub fn new(party: &Party, own: &Outcome, theirs: Option<&Outcome>) -> Option<Self> {
+        let (settings, client) =
+            (&party.settings, (party.settings.clients() > 1).then(|| party.name.clone()));
         let their_rate = theirs.and_then(|theirs| theirs.sent);
         let measure = match settings.test.latency {
             true => Measure::Latency(own.latency.clone().or_else(|| theirs?.latency.clone())?),
@@ -40,7 +45,7 @@ impl Row {
             }
         };
         let verified = own.verified.saturating_add(theirs.map_or(0, |theirs| theirs.verified));
-        Some(Self { measure, partial: false, delivery: None, verified, cpu: None })
+        Some(Self { measure, client, partial: false, delivery: None, verified, cpu: None })
     }
 
     pub fn size(&self) -> u64 {
@@ -257,6 +262,9 @@ impl Layout {
         value["partial"] = json!(row.partial);
         if let Some((posted, landed)) = row.delivery {
             (value["messages_sent"], value["messages_delivered"]) = (json!(posted), json!(landed));
+        }
+        if let Some(client) = &row.client {
+            value["client"] = json!(client);
         }
         if verified {
             value["verified_bytes"] = json!(row.verified);

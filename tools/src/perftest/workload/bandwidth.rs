@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use xroce_nic::{Engine, NEVER, Nanos};
 
+use super::depth::Depth;
 use super::inbox::Inbox;
 use super::meter::{Meter, Peak};
 use super::{Bandwidth, Endpoint, Outcome, State, Workload, next_completion};
@@ -35,6 +36,7 @@ pub struct Stream<'a> {
     /// The QPs that have room and more to send, in turn.
     ready: VecDeque<usize>,
     posted: u64,
+    depth: Depth,
     moderation: u64,
     /// The messages in a burst, and the time between bursts.
     pace: Option<(u64, f64)>,
@@ -68,6 +70,7 @@ impl<'a> Stream<'a> {
             queues: vec![Queue::default(); qps],
             ready: (0..qps).collect(),
             posted: 0,
+            depth: Depth::new(settings, size),
             moderation: settings.cq_moderation() as u64,
             pace: settings.pace(size),
             began: None,
@@ -95,7 +98,7 @@ impl<'a> Stream<'a> {
     /// Posts a list on each QP in turn, until all are full or finished.
     #[inline]
     fn post(&mut self, now: Nanos, engine: &mut Engine) -> Result<()> {
-        let (depth, list) = (self.settings.tx_depth as u64, self.settings.flags.post_list as u64);
+        let (depth, list) = (self.depth.get(), self.settings.flags.post_list as u64);
         let expired = self.sent.expired(now);
         while let Some(&index) = self.ready.front()
             && (expired || self.may_post(now))
@@ -144,8 +147,11 @@ impl<'a> Stream<'a> {
         let queue = &mut self.queues[index];
         self.inbox.take_fetched(index, queue.completed, engine)?;
         queue.completed += messages;
-        let room = self.settings.tx_depth as u64 - (queue.posted - queue.completed);
-        if queue.full && room >= self.settings.flags.post_list as u64 {
+        self.depth.completed(now, messages);
+        let outstanding = queue.posted - queue.completed;
+        let has_room = outstanding + self.settings.flags.post_list as u64 <= self.depth.get();
+        // The depth may have shrunk below what is left, of which none will complete by itself.
+        if queue.full && (has_room || outstanding == queue.unsignaled) {
             queue.full = false;
             self.ready.push_back(index);
         }

@@ -8,7 +8,7 @@ use anyhow::Result;
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
 use xroce_nic::{
-    Access, CqId, Data, Engine, Gid, Mtu, Operation, Path, Psn, QpConfig, QpType, Qpn,
+    Access, Class, CqId, Data, Engine, Gid, Mtu, Operation, Path, Psn, QpConfig, QpType, Qpn,
 };
 use xroce_nic::{ReceiveParams, Region, Remote, RemoteAddress, SendParams, SendRequest, SrqId};
 use xroce_nic::{Transition, UdDestination, limits};
@@ -121,6 +121,7 @@ impl Endpoint {
         let mut config = QpConfig::new(flags.connection, pd, cq);
         (config.send_depth, config.receive_depth) = (tx_depth, rx_depth);
         (config.max_inline, config.srq) = (flags.inline.into(), srq);
+        config.congestion = settings.congestion();
 
         let mut connections = Vec::new();
         for index in 0..qps {
@@ -151,12 +152,20 @@ impl Endpoint {
         let peer = Remote { path, qpn: remote.qpn, psn: remote.psn };
         let mut receive = ReceiveParams::new(mtu, (flags.connection != QpType::Ud).then_some(peer));
         receive.max_dest_rd_atomic = if self.access.is_empty() { 0 } else { local.out_reads as u8 };
+        let tclass = path.network().traffic_class;
+        let traffic_class = flags.ack_dscp.map_or(tclass, |dscp| dscp << 2 | tclass & 3);
+        receive.ack_class =
+            flags.ack_dscp.or(flags.ack_pcp).map(|_| Class { traffic_class, pcp: flags.ack_pcp });
         let mut send = SendParams::new(local.psn);
         (send.timeout, send.retry_count, send.window) =
             (flags.qp_timeout, flags.retry_count, window);
         send.max_rd_atomic = remote.out_reads.clamp(1, flags.outs.into()) as u8;
         engine.modify_qp(local.qpn, Transition::ReadyToReceive(receive))?;
         Ok(engine.modify_qp(local.qpn, Transition::ReadyToSend(send))?)
+    }
+
+    pub fn qps(&self) -> impl Iterator<Item = Qpn> + '_ {
+        self.connections.iter().map(|connection| connection.local.qpn)
     }
 
     /// The index of one of its QPs. An engine numbers them in a row.

@@ -2,6 +2,7 @@
 //! code runs live and in virtual time.
 
 mod bandwidth;
+mod depth;
 mod endpoint;
 mod inbox;
 mod latency;

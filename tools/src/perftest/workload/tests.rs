@@ -153,3 +153,18 @@ fn statistics_keep_the_true_maximum_and_deviation() {
     assert!((latency.mean - 1616.2835).abs() < 1e-6);
     assert!((latency.deviation - 616_283.5 * 0.000_999f64.sqrt()).abs() < 1e-3);
 }
+
+#[test]
+fn a_timed_run_queues_what_it_completes_in_a_fifth_of_a_second() {
+    let mut depth =
+        depth::Depth::new(&Test::named("write_bw").unwrap().parse("-D 5 -q 2").unwrap(), 100);
+    let mut now = 0;
+    assert_eq!(depth.get(), 2);
+    for (gap, expected) in [(1000, 128), (4_000_000, 25), (400_000_000, 2)] {
+        for _ in 0..1000 {
+            now += gap;
+            depth.completed(now, 1);
+        }
+        assert_eq!(depth.get(), expected);
+    }
+}

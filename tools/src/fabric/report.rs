@@ -1,0 +1,218 @@
+//! A scenario's results as text.
+
+use xroce_fabric::Scenario;
+use xroce_fabric::results::{CaseResult, PortResult};
+use xroce_nic::units::{show_size, show_time};
+
+use crate::table::Table;
+
+/// The most flows and ports that are listed. JSON has them all.
+const MAX_LINES: usize = 16;
+
+fn time(seconds: f64) -> String {
+    show_time((seconds * 1e9).round() as u64)
+}
+
+fn or_dash(value: Option<String>) -> String {
+    value.unwrap_or("-".into())
+}
+
+fn gbps(rate: f64) -> String {
+    format!("{rate:.*}", if rate < 1.0 { 4 } else { 2 })
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+pub fn heading(name: &str, scenario: &Scenario) -> String {
+    if scenario.description.is_empty() {
+        name.into()
+    } else {
+        format!("{name}: {}", scenario.description)
+    }
+}
+
+fn more(count: usize, what: &str) -> String {
+    if count > MAX_LINES {
+        format!("\n and {} more {what}: see --json", count - MAX_LINES)
+    } else {
+        String::new()
+    }
+}
+
+fn flows(result: &CaseResult) -> String {
+    let titles = [
+        "flow",
+        "from",
+        "to",
+        "Gb/s",
+        "steady",
+        "marks",
+        "CNPs sent",
+        "handled",
+        "retransmitted",
+        "timeouts",
+        "",
+    ];
+    let mut table = Table::new(3, titles);
+    for flow in result.flows.iter().take(MAX_LINES) {
+        let names = [
+            flow.name.clone(),
+            flow.from.clone(),
+            flow.to.clone(),
+            gbps(flow.gbps),
+            or_dash(flow.steady_gbps.map(gbps)),
+        ];
+        let counts =
+            [flow.marks, flow.cnps_sent, flow.cnps_handled, flow.retransmitted, flow.timeouts]
+                .map(|count| count.to_string());
+        let end = flow
+            .error
+            .clone()
+            .or(flow.completion_time.map(|seconds| format!("done in {}", time(seconds))));
+        table.row(names.into_iter().chain(counts).chain(end));
+    }
+    table.to_string() + &more(result.flows.len(), "flows")
+}
+
+/// The ports where something happened, and then the busiest.
+fn ports(result: &CaseResult) -> String {
+    let events =
+        |port: &PortResult| port.marked + port.dropped + port.pauses_sent + port.pauses_received;
+    let mut ports: Vec<_> =
+        result.ports.iter().filter(|port| events(port) > 0 || port.utilisation >= 0.05).collect();
+    ports.sort_by(|one, other| {
+        (events(other) > 0)
+            .cmp(&(events(one) > 0))
+            .then(other.utilisation.total_cmp(&one.utilisation))
+    });
+    let mut table = Table::new(
+        2,
+        [
+            "switch",
+            "port",
+            "steady use",
+            "peak queue",
+            "marked",
+            "dropped",
+            "pauses sent",
+            "received",
+        ],
+    );
+    for port in ports.iter().take(MAX_LINES) {
+        let counts = [port.marked, port.dropped, port.pauses_sent, port.pauses_received]
+            .map(|count| count.to_string());
+        let queue = show_size(port.peak_queue.next_multiple_of(1000));
+        table.row(
+            [port.switch.clone(), port.port.clone(), percent(port.utilisation), queue]
+                .into_iter()
+                .chain(counts),
+        );
+    }
+    if table.is_empty() {
+        String::new()
+    } else {
+        format!("{table}{}\n\n", more(ports.len(), "ports"))
+    }
+}
+
+pub fn case(result: &CaseResult) -> String {
+    let totals = &result.totals;
+    let first =
+        |at: Option<f64>| at.map_or(String::new(), |at| format!(", the first at {}", time(at)));
+    let also = |count: u64, what: &str| {
+        if count > 0 { format!("; {count} {what}") } else { String::new() }
+    };
+    let mut lines = Table::new(
+        2,
+        [
+            "loss".into(),
+            format!("{} dropped by switches", totals.dropped)
+                + &also(totals.lost_to_faults, "lost to faults")
+                + &also(totals.bad_icrc, "with a bad ICRC")
+                + &also(totals.lost_in_hosts, "lost inside hosts")
+                + &also(totals.retransmitted, "retransmitted"),
+        ],
+    );
+    lines.row([
+        "marks".into(),
+        format!(
+            "{} by switches{}; {} received by hosts",
+            totals.marked,
+            first(totals.first_mark),
+            totals.marks_received
+        ),
+    ]);
+    lines.row([
+        "CNPs".into(),
+        format!(
+            "{} sent by hosts{}; {} handled{}",
+            totals.cnps_sent,
+            also(totals.fast_cnps_sent, "by switches"),
+            totals.cnps_handled,
+            also(totals.cnps_ignored, "ignored")
+        ),
+    ]);
+    lines.row([
+        "pauses".into(),
+        format!(
+            "{} by switches{}; {} in the steady state",
+            totals.pauses,
+            first(totals.first_pause),
+            totals.steady_pauses
+        ) + &also(totals.host_pauses, "by hosts")
+            + &also(totals.storms, "storms found"),
+    ]);
+    for group in result.groups.iter().take(MAX_LINES) {
+        let fairness = group
+            .fairness
+            .map_or(String::new(), |index| format!(", with a Jain's index of {index:.3}"));
+        lines.row([group.name.clone(), format!("{} Gb/s{fairness}", gbps(group.gbps))]);
+    }
+    let unfinished = if result.drained {
+        ""
+    } else {
+        "\n Some messages never completed, so these counts need not add up"
+    };
+    let title = format!(
+        "Case {}: {}, steady from {}",
+        result.name,
+        time(result.duration),
+        time(result.settle)
+    );
+    format!("\n{title}\n\n{}\n\n{}{lines}{unfinished}", flows(result), ports(result))
+}
+
+/// The cases side by side.
+pub fn comparison(results: &[CaseResult]) -> String {
+    let groups = || results[0].groups.iter().take(4);
+    let rates = groups()
+        .flat_map(|group| {
+            [Some(format!("{} Gb/s", group.name)), group.fairness.map(|_| "fairness".into())]
+        })
+        .flatten();
+    let titles =
+        ["case", "dropped", "retransmitted", "marks", "pauses", "steady pauses"].map(String::from);
+    let mut table = Table::new(1, titles.into_iter().chain(rates));
+    for result in results {
+        let totals = &result.totals;
+        let counts = [
+            totals.dropped,
+            totals.retransmitted,
+            totals.marked,
+            totals.pauses,
+            totals.steady_pauses,
+        ]
+        .map(|count| count.to_string());
+        let rates = groups().flat_map(|first| {
+            let group = result.groups.iter().find(|group| group.name == first.name);
+            let fairness = || {
+                or_dash(group.and_then(|group| group.fairness).map(|index| format!("{index:.3}")))
+            };
+            [Some(or_dash(group.map(|group| gbps(group.gbps)))), first.fairness.map(|_| fairness())]
+        });
+        table.row([result.name.clone()].into_iter().chain(counts).chain(rates.flatten()));
+    }
+    format!("\nAll cases\n\n{table}")
+}

@@ -1,0 +1,173 @@
+//! Runs one size's workloads, one for each peer, until both ends of each are through.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use xroce_nic::{NEVER, Nanos};
+
+use super::diagnosis::Stop;
+use super::driver::Driver;
+use super::peer::Channel;
+use super::report::{Report, Row};
+use super::session::Party;
+use super::settings::{Length, SECOND, Settings};
+use super::workload::{self, State, Workload};
+use crate::progress::Progress;
+
+/// UC and UD messages may still be on their way for this long after the sender has finished.
+const SETTLE: Nanos = 50_000_000;
+/// Having waited this long for an unreliable message, we take it as lost.
+const LOST: Nanos = 3 * SECOND;
+/// perftest may hang up while its last ACK is on its way.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+struct Run<'a> {
+    party: &'a Party,
+    workload: Box<dyn Workload + 'a>,
+    size: usize,
+    /// When it began, and the payload that its QPs had moved by then.
+    start: (Nanos, u64),
+    state: State,
+    /// An xroce peer has been told that this end has sent all that it will.
+    told: bool,
+    over: bool,
+}
+
+/// Runs the `nth` size, and leaves what it measured with each party.
+pub fn run(
+    driver: &mut Driver,
+    (channels, parties): (&mut [Channel], &mut [Party]),
+    nth: usize,
+    report: &mut Report,
+) -> Result<()> {
+    report.start_row();
+    driver
+        .begin(&parties[0].settings, parties.iter().any(|party| party.settings.flags.verify_data));
+    let start = |party| Run::new(party, nth, driver);
+    let mut runs: Vec<_> = parties.iter().map(start).collect();
+    let outcome = drive(driver, (channels, &mut runs), report);
+    let results: Vec<_> = runs
+        .into_iter()
+        .map(|run| (run.workload.outcome(driver.now, &driver.device), run.state, run.over))
+        .collect();
+    for (party, (own, state, over)) in parties.iter_mut().zip(results) {
+        (party.own, party.measured, party.finished) =
+            (own, over || matches!(state, State::Draining | State::Done), over);
+    }
+    outcome?;
+    channels
+        .iter_mut()
+        .filter(|channel| channel.is_xroce())
+        .try_for_each(|channel| driver.receive(channel, 0).map(drop))
+}
+
+fn drive(
+    driver: &mut Driver,
+    (channels, runs): (&mut [Channel], &mut [Run<'_>]),
+    report: &mut Report,
+) -> Result<()> {
+    // An endless run has its rows.
+    let mut progress =
+        (!runs[0].party.settings.flags.infinite).then(|| Progress::new(report.console));
+    loop {
+        let look = driver.turn(|now, arrived, device| {
+            runs.iter_mut()
+                .filter(|run| !run.over)
+                .try_for_each(|run| run.workload.step(now, arrived, device))
+        })?;
+        let now = driver.now;
+        for (run, channel) in runs.iter_mut().zip(&mut *channels).filter(|(run, _)| !run.over) {
+            run.follow(now, channel);
+            if look && !run.over {
+                channel.poll();
+                channel.check()?;
+                run.over = run.is_over(channel, driver)?;
+                let period = run
+                    .workload
+                    .take_period(now)
+                    .and_then(|outcome| Row::new(run.party, &outcome, None));
+                period.map(|row| report.row(row)).transpose()?;
+            }
+        }
+        let Some(first) = runs.iter().find(|run| !run.over) else { return Ok(()) };
+        if look {
+            progress.iter_mut().for_each(|progress| progress.update(|| first.progress(driver)));
+            let deadlines = runs.iter().map(|run| run.workload.deadline());
+            driver.rest(deadlines.min().unwrap_or(NEVER), channels);
+        }
+    }
+}
+
+impl<'a> Run<'a> {
+    fn new(party: &'a Party, nth: usize, driver: &Driver) -> Self {
+        let (size, start) =
+            (party.settings.sizes()[nth], (driver.now, party.bytes(&driver.device)));
+        let workload = workload::start(&party.settings, &party.endpoint, size, &driver.device);
+        Self { party, workload, size, start, state: State::Sending, told: false, over: false }
+    }
+
+    #[inline]
+    fn follow(&mut self, now: Nanos, channel: &mut Channel) {
+        self.state = self.workload.state(now);
+        match self.state {
+            // perftest stops answering when its own time is up, so nothing may be left to drain.
+            State::Done | State::Draining if !channel.is_xroce() => self.over = true,
+            // An empty message says that this end has sent all that it will.
+            State::Done | State::Receiving
+                if channel.is_xroce() && !std::mem::replace(&mut self.told, true) =>
+            {
+                channel.send(&[])
+            }
+            _ => {}
+        }
+    }
+
+    /// An end without completions goes by the bytes that its QPs have moved.
+    fn progress(&self, driver: &Driver) -> (f64, String) {
+        let settings = &self.party.settings;
+        let moved = (self.party.bytes(&driver.device) - self.start.1) / self.size as u64;
+        let (fraction, messages) = match settings.length {
+            _ if settings.sends() || settings.receives() => self.workload.progress(driver.now),
+            Length::Timed { total, .. } => {
+                ((driver.now - self.start.0) as f64 / total as f64, moved)
+            }
+            Length::Messages(count) => {
+                (moved as f64 / (count * settings.qps() as u64) as f64, moved)
+            }
+            Length::Endless { .. } => (0.0, moved),
+        };
+        (fraction, format!("{messages} messages of {} bytes", self.size))
+    }
+
+    /// Whether nothing more will come. Fails if something should have.
+    fn is_over(&self, channel: &Channel, driver: &Driver) -> Result<bool, Stop> {
+        let settings: &Settings = &self.party.settings;
+        let (idle, reliable, peer_finished) =
+            (driver.idle(), settings.is_reliable(), channel.has_message());
+        let over = match self.state {
+            _ if channel.is_xroce() => self.told && peer_finished && (reliable || idle >= SETTLE),
+            State::Receiving if peer_finished => idle >= 10 * SETTLE,
+            // A perftest server never speaks first, and with -b both ends may be missing messages.
+            State::Receiving if !reliable && !settings.flags.infinite => {
+                idle >= LOST && self.workload.progress(driver.now).1 > 0
+            }
+            _ => false,
+        };
+        let patience = match self.state {
+            State::Sending | State::Draining if reliable => {
+                (10 * SECOND).max(2 * (4096 << settings.flags.qp_timeout))
+            }
+            State::Sending | State::Draining => LOST,
+            State::Receiving if !channel.is_xroce() => 60 * SECOND,
+            _ => Nanos::MAX,
+        };
+        match channel.closed {
+            _ if over => Ok(true),
+            Some(since) if channel.is_xroce() || since.elapsed() >= LAST_WORDS => {
+                Err(Stop::PeerClosed)
+            }
+            _ if idle >= patience => Err(Stop::Silence),
+            _ => Ok(false),
+        }
+    }
+}
