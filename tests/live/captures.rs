@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use pcap_file::pcap::PcapReader;
 use serde_json::{Value, json};
-use xroce_transport::wire::{Datagram, FrameMut, MAX_FRAME};
+use xroce_transport::wire::{Datagram, FrameMut, Headers, MAX_FRAME};
 use xroce_transport::{PortId, wire::Verb};
 
 use crate::rig::{Lab, XROCE, decode, project, run};
@@ -192,4 +192,120 @@ fn tshark_reads_our_frames_as_we_do_and_without_complaint() {
         opcodes.len() >= 25 && ours.iter().any(|frame| frame["syndrome"] == "nak-sequence"),
         "{opcodes:?}"
     );
+}
+
+#[test]
+fn our_cnp_is_the_connectxs() {
+    require!(shared("").exists(), SHARED);
+    let theirs = &fs::read(shared("public/hw_cx4lx_cnp.pcap")).unwrap()[40..];
+    let Datagram { network, bth, .. } = Datagram::parse(theirs.into()).unwrap();
+    let (path, mut ours) =
+        (xroce_transport::Path::new(PortId(0), network).unwrap(), [0; MAX_FRAME]);
+    let len = path.build_with(
+        &mut FrameMut::from(&mut ours[..]),
+        &Headers::cnp(bth.dest_qp()),
+        &Headers::CNP_PAYLOAD,
+    );
+    // From UDP to the ICRC, which covers their IP ID.
+    assert_eq!((len, &ours[34..70]), (theirs.len(), &theirs[34..70]));
+}
+
+#[test]
+fn pause_and_lldp_captures_decode_to_what_tshark_shows() {
+    require!(shared("").exists(), SHARED);
+    for (file, frame, field, expected) in [
+        ("made_pause_pfc", 0, "/quanta", json!(3)),
+        ("made_pause_pfc", 1, "/priorities", json!([0, 2, 3, 4, 6, 7])),
+        ("made_pause_pfc", 2, "/protocol", json!("PAUSE")),
+        ("made_pause_pfc", 3, "/quanta", json!([17185, 0, 0, 0, 0, 4660, 0, 0])),
+        (
+            "lldp_dcbx_pfc",
+            0,
+            "/lldp/pfc",
+            json!({ "willing": false, "capability": 4, "enabled": [2, 4, 5] }),
+        ),
+        ("lldp_dcbx_ets", 0, "/lldp/ets/classes", json!([15, 4, 1, 1, 15, 4, 1, 4])),
+        ("lldp_dcbx_ets", 0, "/lldp/ets/algorithms", json!([0, 2, 0, 0, 2, 0, 0, 0])),
+        (
+            "lldp_dcbx_ets",
+            0,
+            "/lldp/ets_recommendation/bandwidth",
+            json!([0, 50, 0, 0, 50, 0, 0, 0]),
+        ),
+        (
+            "lldp_dcbx_app_switch",
+            0,
+            "/lldp/apps",
+            json!([{ "selector": "port", "protocol": 3260, "priority": 4 }]),
+        ),
+        ("lldp_dcbx_app_switch", 0, "/lldp/system_name", json!("leaf0b")),
+        ("lldp_cx4lx", 0, "/lldp/chassis", json!("50:6b:4b:f6:1e:b3")),
+        ("lldp_cx4lx", 0, "/lldp/ttl", json!(48)),
+        ("lldp_sg200_switch", 0, "/lldp/port", json!("g1")),
+    ] {
+        assert_eq!(
+            decode(&shared(&format!("public/{file}.pcap")))[frame].pointer(field),
+            Some(&expected),
+            "{file}{field}"
+        );
+    }
+}
+
+#[test]
+fn tshark_reads_our_pfc_and_dcbx_and_agrees_on_cee() {
+    use xroce_transport::{LldpAgent, LldpIdentity, Mac, Priorities, Qos, wire::Pause};
+    require!(has_tshark(), "tshark");
+    let (mac, mut qos) = (Mac([2, 0, 0, 0, 0, 1]), Qos::default());
+    (qos.pfc, qos.weights) =
+        (Priorities::only(3), "1,1,1,7,strict,strict,strict,strict".parse().unwrap());
+    let identity = LldpIdentity { chassis: mac, mac, system: "host".into(), port: "eth1".into() };
+    let lldp = LldpAgent::new(identity, qos, true, Some(1)).poll(0).unwrap();
+    // No capture has CEE. This has a control TLV, PFC on priority 3, and port 4791 on priority 5.
+    let cee = b"\xfe\x24\x00\x1b\x21\x02\x02\x0a\0\0\0\0\0\x01\0\0\0\0\x06\x06\0\0\xc0\0\x08\x08\x08\x0a\0\0\x80\0\x12\xb7\x01\x1b\x21\x20\0\0";
+    let frames = [
+        Pause::pfc(Priorities::only(3), Priorities::only(4)).to_frame(mac).into(),
+        [&lldp[..34], cee].concat(),
+        lldp,
+    ];
+    let mut bytes = [0xa1b2_c3d4, 4 << 16 | 2, 0, 0, 65535, 1].map(u32::to_le_bytes).concat();
+    frames.iter().for_each(|frame: &Vec<u8>| {
+        bytes.extend(
+            [0, 0, frame.len() as u32, frame.len() as u32]
+                .map(u32::to_le_bytes)
+                .concat()
+                .iter()
+                .chain(frame),
+        )
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("link.pcap");
+    fs::write(&file, bytes).unwrap();
+
+    assert_eq!(
+        tshark(&file, "_ws.expert.severity > note || _ws.malformed", &["_ws.expert.message"]),
+        [[""; 0]; 0]
+    );
+    assert_eq!(
+        tshark(
+            &file,
+            "macc",
+            &["macc.cbfc.enbv", "macc.cbfc.pause_time.c3", "macc.cbfc.pause_time.c4"]
+        ),
+        [["0x0018", "65535", "0"]]
+    );
+    let fields = ["feature.pfc.prio3", "feature.pg.per3", "ieee.ets.tsa4", "ieee.willing"]
+        .map(|name| format!("lldp.dcbx.{name}"));
+    assert_eq!(
+        tshark(&file, "frame.number == 3", &fields.each_ref().map(String::as_str)),
+        [["1", "70", "0", "1,1"]]
+    );
+    let fields =
+        ["pfc.prio3", "app.proto", "app.prio"].map(|name| format!("lldp.dcbx.feature.{name}"));
+    assert_eq!(
+        tshark(&file, "frame.number == 2", &fields.each_ref().map(String::as_str)),
+        [["1", "0x12b7", "5"]]
+    );
+    run(&format!("{XROCE} decode {}", file.display()))
+        .ok()
+        .says("cee.pfc.willing=true cee.pfc.capability=8 cee.pfc.enabled=3 cee.apps=port/4791:5");
 }

@@ -51,6 +51,35 @@ fn a_failed_start_leaves_earlier_results_alone() {
 }
 
 #[test]
+fn an_earlier_capture_outlasts_a_failed_start_and_a_pipe_without_a_reader_can_be_left() {
+    require!(root);
+    let lab = Lab::new();
+    let (file, pipe) = (lab.file("old.pcap"), lab.file("pipe"));
+    fs::write(&file, "old").unwrap();
+    lab.client
+        .xroce(&format!("write_bw -d eth0 --pcap {} 10.9.9.9", file.display()))
+        .finish()
+        .fails(1, &["no route"]);
+    assert_eq!(fs::read_to_string(file).unwrap(), "old");
+
+    run(&format!("mkfifo {}", pipe.display())).ok();
+    let mut server = lab.server.xroce(&format!("write_bw -d eth0 --pcap {}", pipe.display()));
+    server.await_output("Waiting for a reader");
+    server.signal(Signal::SIGTERM);
+    server.finish().fails(1, &["interrupted"]);
+}
+
+#[test]
+fn a_cut_path_is_not_taken_for_a_firewall() {
+    require!(root);
+    let lab = Lab::bridged();
+    let [mut client, _server] = lab.start("write_bw -D 100", "");
+    client.await_output("progress");
+    lab.middle.sh("ip link set p1 nomaster");
+    client.finish().fails(1, &["stopped answering, over TCP too"]);
+}
+
+#[test]
 fn a_peer_that_roce_cannot_reach_is_explained_at_both_ends() {
     require!(root);
     let lab = Lab::new();

@@ -42,7 +42,7 @@ fn check_verdicts() {
     let (_tx, rx, _rings) =
         unsafe { xsk_rs::Socket::new(config, &umem, &"lo".parse().unwrap(), 0) }.unwrap();
 
-    let mut filter = Filter::load(Selector { vlan: Some(100), qpn_block: 0x2a }, 1).unwrap();
+    let mut filter = Filter::load(Selector::Roce { vlan: Some(100), qpn_block: 0x2a }, 1).unwrap();
     filter.set_addresses(&[gid("10.0.0.2"), gid("fd00::2")]).unwrap();
     assert!(!filter.takes(&bytes(IPV4)).unwrap(), "a queue without a socket loses its frames");
     filter.set_socket(0, rx.fd().as_raw_fd()).unwrap();

@@ -2,6 +2,13 @@
 
 use crate::rig::{Lab, Output, Process, XROCE, project, run};
 
+macro_rules! require_guest {
+    () => {
+        require!(root);
+        require!(Guest::is_possible(), "QEMU on x86-64, which scripts/test installs");
+    };
+}
+
 /// The guest's address, beside the lab's hosts. Its IPv6 address is fd00::3.
 pub const ADDRESS: &str = "10.0.0.3";
 

@@ -3,12 +3,16 @@
 
 #[macro_use]
 mod rig;
+#[macro_use]
+mod guest;
 
 mod captures;
 mod datapaths;
 mod errors;
 mod filter;
-mod guest;
+mod lab;
+mod lossless;
 mod network;
+mod red;
 mod soft_roce;
 mod tools;

@@ -83,6 +83,16 @@ fn the_handshake_may_take_another_network() {
 }
 
 #[test]
+fn a_link_local_server_is_found_on_the_named_interface() {
+    require!(root);
+    let lab = Lab::new();
+    lab.server.sh("ip address add fe80::2/64 dev eth0");
+    let server = lab.server.serve("send_lat -n 5 -d eth0");
+    lab.client.xroce("send_lat -n 5 -d eth0 fe80::2").finish().ok().says("GID index       : 1");
+    server.finish().ok();
+}
+
+#[test]
 fn two_ports_of_one_host_use_the_wire() {
     require!(root);
     let lab = Lab::empty();

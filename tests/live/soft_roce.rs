@@ -5,13 +5,6 @@ use serde_json::Value;
 use crate::guest::{ADDRESS, Guest};
 use crate::rig::{Lab, Output, Process, XROCE};
 
-macro_rules! require_guest {
-    () => {
-        require!(root);
-        require!(Guest::is_possible(), "QEMU on x86-64, which scripts/test installs");
-    };
-}
-
 /// Runs a test with xroce as the client and then as the server. Returns xroce's output and stock
 /// perftest's for each.
 fn both_roles(lab: &Lab, guest: &Guest, test: &str, ipv6: bool) -> [[Output; 2]; 2] {

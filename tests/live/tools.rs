@@ -177,8 +177,30 @@ fn an_endless_run_prints_rows_until_ctrl_c_ends_it_well() {
     let [mut client, server] = lab.start("send_bw --run_infinitely -D 1", "");
     client.await_output("\n 65536 ");
     client.signal(Signal::SIGINT);
-    assert!(!client.finish().ok().rows().is_empty());
+    let client = client.finish().ok();
+    assert!(!client.rows().is_empty());
+    let losses =
+        client.stderr.lines().find_map(|line| line.split_once("lost on the wire, inbound"));
+    assert!(losses.unwrap().1.split_whitespace().eq(["0", "0"]), "{client}");
     server.finish().ok();
+}
+
+#[test]
+fn a_timed_run_counts_with_many_qps_and_ends_on_time_with_large_messages() {
+    require!(root);
+    let lab = Lab::new();
+    let [client, _] =
+        lab.pair("write_bw -s 4096 -q 64 -D 1 --json", "--rate_limit 1000 --rate_units p");
+    assert!(
+        (800..1200).contains(&client.json()["results"][0]["n_iterations"].as_u64().unwrap()),
+        "{client}"
+    );
+    let [client, _] = lab.pair("write_bw -s 8M -q 8 -D 1 --json", "");
+    let row = &client.json()["results"][0];
+    assert!(
+        row["messages_sent"].as_u64() <= row["n_iterations"].as_u64().map(|counted| counted + 16),
+        "{client}"
+    );
 }
 
 #[test]
