@@ -1,5 +1,5 @@
-// Steers RoCEv2 for one process's addresses and QP numbers to its AF_XDP sockets. Everything else,
-// including RoCEv2 for other processes, goes on to the kernel.
+// Steers RoCEv2 and MRC for one process's addresses and QP numbers to its AF_XDP sockets.
+// Everything else, including RoCEv2 for other processes, goes on to the kernel.
 //
 // It includes no headers, so that building needs nothing but clang.
 
@@ -21,7 +21,8 @@ static long (*const bpf_redirect_map)(void *map, u64 key, u64 fallback) = (void 
 
 enum { ETH_LEN = 14, TAG_LEN = 4, IPV4_LEN = 20, IPV6_LEN = 40, UDP_LEN = 8, BTH_LEN = 12 };
 enum { TYPE_IPV4 = 0x0800, TYPE_VLAN = 0x8100, TYPE_IPV6 = 0x86dd };
-enum { PROTOCOL_UDP = 17, ROCE_PORT = 4791, MAX_ADDRESSES = 255 };
+enum { PROTOCOL_IPV4 = 4, PROTOCOL_UDP = 17, PROTOCOL_IPV6 = 41, PROTOCOL_ROUTING = 43 };
+enum { ROCE_PORT = 4791, MAX_ADDRESSES = 255 };
 
 union gid {
     u8 bytes[16];
@@ -36,6 +37,7 @@ struct address_list {
 // The loader sets these. A VLAN of 0 means none.
 const volatile u32 vlan = 0;
 const volatile u32 qpn_block = 0;
+const volatile u32 other_port = 0;
 // A switch takes every frame.
 const volatile u32 everything = 0;
 
@@ -57,6 +59,22 @@ struct {
 
 static inline u16 be16(const u8 *bytes) {
     return (u16)(bytes[0] << 8 | bytes[1]);
+}
+
+// Steps over SRv6's outer header and its SRH, if they are there. Forwarding has used up the outer
+// destination, so the inner one says whose the packet is.
+static inline const u8 *skip_tunnel(const u8 *ip, const u8 *end, u16 *type) {
+    if (*type != TYPE_IPV6 || ip + IPV6_LEN + 2 > end || ip[6] == PROTOCOL_UDP) {
+        return ip;
+    }
+    const u8 *inner = ip + IPV6_LEN;
+    u8 next = ip[6];
+    if (next == PROTOCOL_ROUTING) {
+        next = inner[0];
+        inner += 8 + 8 * (u64)inner[1];
+    }
+    *type = next == PROTOCOL_IPV4 ? TYPE_IPV4 : next == PROTOCOL_IPV6 ? TYPE_IPV6 : 0;
+    return inner;
 }
 
 // Finds the UDP header and the destination address, or returns 0.
@@ -113,9 +131,13 @@ int xroce_filter(const struct xdp_md *context) {
         type = be16(ip + 2);
         ip += TAG_LEN;
     }
+    ip = skip_tunnel(ip, end, &type);
     union gid destination = {0};
     const u8 *udp = find_udp(ip, end, type, &destination);
-    if (!udp || udp + UDP_LEN + BTH_LEN > end || be16(udp + 2) != ROCE_PORT) {
+    if (!udp || udp + UDP_LEN + BTH_LEN > end) {
+        return XDP_PASS;
+    }
+    if (be16(udp + 2) != ROCE_PORT && be16(udp + 2) != other_port) {
         return XDP_PASS;
     }
     // The top byte of the destination QP says which process owns it.

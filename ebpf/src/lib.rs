@@ -16,12 +16,14 @@ const MAX_ADDRESSES: usize = 255;
 /// Which frames the filter takes.
 #[derive(Clone, Copy, Debug)]
 pub enum Selector {
-    /// RoCEv2 for its addresses.
+    /// RoCEv2 and MRC for its addresses, plain or in SRv6.
     Roce {
         /// The VLAN, if any. Untagged frames are taken too, since a NIC may strip the tag.
         vlan: Option<u16>,
         /// The top byte of the QP numbers.
         qpn_block: u8,
+        /// A UDP port to take beside 4791.
+        other_port: u16,
     },
     /// All of them.
     Everything,
@@ -59,15 +61,18 @@ fn missing() -> io::Error {
 impl Filter {
     /// Loads a filter for an interface with `queues` receive queues. It has no address yet.
     pub fn load(selector: Selector, queues: u32) -> io::Result<Self> {
-        let [vlan, block, everything]: [u32; 3] = match selector {
-            Selector::Roce { vlan, qpn_block } => [vlan.unwrap_or(0).into(), qpn_block.into(), 0],
-            Selector::Everything => [0, 0, 1],
+        let [vlan, block, port, everything]: [u32; 4] = match selector {
+            Selector::Roce { vlan, qpn_block, other_port } => {
+                [vlan.unwrap_or(0).into(), qpn_block.into(), other_port.into(), 0]
+            }
+            Selector::Everything => [0, 0, 0, 1],
         };
         let mut ebpf = EbpfLoader::new()
             // The filter reads no kernel structure, and parsing the kernel's BTF is slow.
             .btf(None)
             .override_global("vlan", &vlan, true)
             .override_global("qpn_block", &block, true)
+            .override_global("other_port", &port, true)
             .override_global("everything", &everything, true)
             .map_max_entries("sockets", queues)
             .load(OBJECT)

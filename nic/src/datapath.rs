@@ -188,7 +188,7 @@ impl Target<'_> {
             .map(detour)
             .collect::<io::Result<_>>()
             .map_err(packet_error(self.port))?;
-        Ok(Opened { link: Wire { data, pauses: None, detours }, steering, info })
+        Ok(Opened { link: Wire { data, shared: Vec::new(), detours }, steering, info })
     }
 
     fn describe(

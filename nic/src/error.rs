@@ -23,6 +23,9 @@ pub enum Error {
     /// The interface was deleted while in use.
     #[error("interface {0} has been removed")]
     Removed(String),
+    /// An interface was named twice.
+    #[error("{0} can be only one plane: name each interface once")]
+    Repeated(String),
     /// Another switch has the interface.
     #[error("{0} is a port of another xroce switch: stop that one first")]
     Switched(String),

@@ -1,4 +1,4 @@
-//! A software RDMA NIC that speaks RoCEv2 on any Linux Ethernet interface.
+//! A software RDMA NIC that speaks RoCEv2 and MRC on any Linux Ethernet interface.
 //!
 //! - A [`Device`] is an [`Engine`] attached to an interface. Open one, then use the engine's verbs
 //!   through it.
@@ -48,19 +48,20 @@ pub mod trace;
 
 pub use capture::{Capture, CaptureReport};
 pub use datapath::{Datapath, DatapathInfo};
-pub use device::{Device, DeviceConfig, LinkHints, PathConfig, Pausing};
+pub use device::{Device, DeviceConfig, LinkHints, PathConfig, Pausing, Plane};
 pub use engine::{
-    Direction, Engine, MAX_CQ_DEPTH, MAX_QPS, PortConfig, PriorityCounters, QpStatus, Region,
-    VerbsError,
+    Direction, EndpointConfig, Engine, MAX_CQ_DEPTH, MAX_QPS, PortConfig, PriorityCounters,
+    ProbeAnswer, QpStatus, Region, VerbsError,
 };
 pub use error::Error;
 pub use promiscuous::Promiscuous;
 pub use xroce_transport::{
     Access, Arbiter, Class, Completion, CompletionKind, Congestion, CongestionState, Counter,
-    CounterKind, Counters, CqId, Data, DcqcnConfig, DcqcnParam, DcqcnParams, DcqcnVariant, Event,
-    Flow, Gid, LldpAgent, LldpIdentity, Mac, Mtu, NEVER, Nanos, Operation, Pacer, ParamError, Path,
-    PauseReceiver, PauseSender, PdId, PortId, PostError, Priorities, PriorityMap, Psn, Qos,
-    QosError, QpConfig, QpError, QpState, QpType, Qpn, Rate, ReceiveParams, Remote, RemoteAddress,
-    SendParams, SendRequest, Sge, SrqId, Status, Transition, UdDestination, Weights, limits, units,
-    wire,
+    CounterKind, Counters, CqId, Data, DcqcnConfig, DcqcnParam, DcqcnParams, DcqcnVariant, Ev,
+    EvCounters, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, Event, Flow, Gid,
+    LldpAgent, LldpIdentity, MAX_EVS, MAX_PLANES, Mac, MrcConfig, MrcError, MrcOffer, MrcParams,
+    MrcStatus, Mtu, NEVER, Nanos, Operation, Pacer, ParamError, Path, PauseReceiver, PauseSender,
+    PdId, PortId, PostError, Priorities, PriorityMap, Psn, Qos, QosError, QpConfig, QpError,
+    QpState, QpType, Qpn, Rate, ReceiveParams, Remote, RemoteAddress, SendParams, SendRequest, Sge,
+    SrqId, Status, Transition, UdDestination, Weights, limits, units, wire,
 };

@@ -14,6 +14,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use serde::{Deserialize, Serialize};
+use xroce_transport::{Ev, EvState, EvStatus};
 
 const PREFIX: &str = "xroce/stat/";
 /// An instance that is not being polled is shown as it last was.
@@ -50,6 +51,61 @@ impl Part {
     /// A counter's value, or 0.
     pub fn count(&self, name: &str) -> u64 {
         self.counters.get(name).copied().flatten().unwrap_or(0)
+    }
+}
+
+/// An EV as it shows on the wire: its uSID path, or else its UDP source port or all its 32 bits.
+pub fn describe_ev(ev: &Ev, ipv4: bool) -> String {
+    match ev.route {
+        Some(route) => route.to_string(),
+        None if ipv4 || ev.value >> 16 == ev.value & 0xffff => format!("port {}", ev.value >> 16),
+        None => format!("{:#010x}", ev.value),
+    }
+}
+
+/// One of an MRC QP's paths, for reports.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct PathReport {
+    /// Its place in its profile, from 1.
+    pub path: usize,
+    /// Its plane, from 1.
+    pub plane: u8,
+    /// See [`describe_ev`].
+    pub ev: String,
+    /// `good`, `skip`, `assumed-bad` or `denied`.
+    pub state: String,
+    /// The data packets sent on it.
+    pub packets: u64,
+    /// Those that arrived marked.
+    pub marks: u64,
+    /// Those that were trimmed.
+    pub trims: u64,
+    /// Those that were taken for lost.
+    pub losses: u64,
+    /// Its smoothed round trip.
+    pub rtt_us: Option<f64>,
+}
+
+impl PathReport {
+    /// Whether data may take it.
+    pub fn is_in_use(&self) -> bool {
+        [EvState::Good, EvState::Skip].iter().any(|state| state.to_string() == self.state)
+    }
+
+    /// The report of the EV at `index` of a profile.
+    pub fn new(index: usize, EvStatus { ev, state, counters, .. }: &EvStatus, ipv4: bool) -> Self {
+        Self {
+            path: index + 1,
+            plane: ev.plane + 1,
+            ev: describe_ev(ev, ipv4),
+            state: state.to_string(),
+            packets: counters.packets,
+            marks: counters.marks,
+            trims: counters.trims,
+            losses: counters.losses,
+            rtt_us: counters.rtt.map(|rtt| rtt as f64 / 1e3),
+        }
     }
 }
 

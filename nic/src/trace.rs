@@ -8,7 +8,7 @@ use xroce_transport::{Counter, Nanos};
 use crate::{PriorityCounters, QpStatus};
 
 const HEADER: &str = "time_s,flow,qp,tx_gbps,rx_gbps,rate_limit_gbps,alpha,marks,cnps_sent,\
-                      cnps_handled,retransmitted,pauses,paused_us";
+                      cnps_handled,retransmitted,pauses,paused_us,cwnd_bytes";
 const COUNTERS: [Counter; 6] = [
     Counter::TxDataBytes,
     Counter::RxDataBytes,
@@ -66,6 +66,7 @@ impl<W: Write> Trace<W> {
         ];
         let decimals = rates.chain(state).map(|value| value.map(|value| format!("{value:.6}")));
         let cells = decimals.chain(rises[2..].iter().map(|rise| rise.map(|rise| rise.to_string())));
+        let cells = cells.chain([qp.window.map(|bytes| bytes.to_string())]);
         let cells: Vec<_> = cells.map(Option::unwrap_or_default).collect();
         let flow = if flow.contains([',', '"']) {
             format!("\"{}\"", flow.replace('"', "\"\""))

@@ -44,7 +44,7 @@ fn no_packet_allocates() {
         engine.add_port(Mac::default(), &[gid(host)]);
         let (pd, cq) = (engine.create_pd(), engine.create_cq(1024).unwrap());
         let region = engine.register(pd, 1 << 16, Access::all()).unwrap();
-        let qps = [QpType::Rc, QpType::Uc, QpType::Ud].map(|qp_type| {
+        let qps = [QpType::Rc, QpType::Uc, QpType::Ud, QpType::Mrc].map(|qp_type| {
             // Both engines number their QPs alike.
             let qpn = engine.create_qp(QpConfig::new(qp_type, pd, cq)).unwrap();
             let remote =
@@ -55,7 +55,7 @@ fn no_packet_allocates() {
         });
         (engine, cq, region, qps)
     });
-    let ([rc, uc, ud], far, list) =
+    let ([rc, uc, ud, mrc], far, list) =
         (hosts[0].3, hosts[1].2.remote(0), [hosts[0].2.sge(0..1 << 16)]);
     let small = [hosts[0].2.sge(0..8)];
     let destination = UdDestination { path: path(0), qpn: ud, qkey: 0 };
@@ -63,13 +63,14 @@ fn no_packet_allocates() {
     let mut links: [_; 2] = MemoryLink::pair(12).into();
 
     let mut now = 0;
-    let mut round = |hosts: &mut [(Engine, CqId, Region, [Qpn; 3]); 2]| {
+    let mut round = |hosts: &mut [(Engine, CqId, Region, [Qpn; 4]); 2]| {
         for (qp, operation, list) in [
             (rc, Operation::Write { to: far, immediate: None }, &list),
             (rc, Operation::SEND, &list),
             (rc, Operation::Read { from: far }, &list),
             (rc, Operation::FetchAdd { at: far, add: 1 }, &small),
             (uc, Operation::Write { to: far, immediate: None }, &list),
+            (mrc, Operation::Write { to: far, immediate: None }, &list),
             (ud, Operation::SEND, &small),
         ] {
             let mut request = SendRequest::new(0, operation, Data::List(list));
@@ -81,7 +82,7 @@ fn no_packet_allocates() {
         // Lost datagrams leave their receives behind, until the queue is full.
         let _ = engine.post_receive(ud, 0, &[region.sge(0..48)]);
         let mut completed = 0;
-        while completed < 6 {
+        while completed < 7 {
             now += 1_000_000;
             for (host, (engine, cq, ..)) in hosts.iter_mut().enumerate() {
                 engine.poll(now, &mut links[host..=host]);
@@ -101,4 +102,5 @@ fn no_packet_allocates() {
     assert_eq!(ALLOCATIONS.get(), before);
     let counters = hosts[0].0.counters();
     assert!(counters[Counter::TxPackets] > 10_000 && counters[Counter::TxRetransmitted] > 200);
+    assert!(counters[Counter::LossInferred] > 20);
 }

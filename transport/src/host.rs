@@ -2,7 +2,7 @@
 
 use crate::path::Payload;
 use crate::wire::Frame;
-use crate::{Completion, Qpn, Receive, Sge};
+use crate::{Completion, Qpn, Receive, Sge, SharedWindow, WindowId};
 
 /// A protection domain: a QP reaches only the regions of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +43,8 @@ pub enum Event {
     QpAccessError(Qpn),
     /// The peer sent an invalid request, and the QP is now in the error state.
     QpRequestError(Qpn),
+    /// An MRC WRITE with immediate found no receive, and the QP is now in the error state.
+    QpFatal(Qpn),
     /// A completion found its queue full. The queue is useless, and so is each QP that adds to it.
     CqOverrun(CqId),
 }
@@ -66,6 +68,9 @@ pub trait Host {
 
     /// Moves the oldest receive of `srq` to `into`. False if there is none.
     fn take_shared_receive(&mut self, srq: SrqId, into: &mut Receive) -> bool;
+
+    /// The window that an MRC QP was given.
+    fn window(&mut self, id: WindowId) -> &mut SharedWindow;
 
     /// Reports an asynchronous event.
     fn raise(&mut self, event: Event);

@@ -1,4 +1,4 @@
-//! RoCEv2's wire formats and protocol state, with no I/O, clock, thread or `unsafe`.
+//! RoCEv2's and MRC's wire formats and protocol state, with no I/O, clock, thread or `unsafe`.
 //!
 //! The layers, from the bottom:
 //!
@@ -6,7 +6,8 @@
 //! - [`Path`] is a port plus the prebuilt Ethernet, IP and UDP headers of one flow.
 //! - [`Qp`] is a queue pair. Packets go in through [`Qp::handle_packet`], come out through
 //!   [`Qp::poll_transmit`], and its one timer is [`Qp::deadline`].
-//! - [`Host`] is what a QP needs from the NIC around it: memory and completion queues.
+//! - [`Host`] is what a QP needs from the NIC around it: memory, completion queues, and the
+//!   [`SharedWindow`] of the MRC QPs to a peer.
 //!
 //! Beside them stand what a port needs, on a NIC or on a switch: a [`Pacer`], its [`Qos`], the two
 //! sides of PFC, and an [`LldpAgent`].
@@ -16,6 +17,7 @@
 mod cc;
 mod counters;
 mod host;
+mod mrc;
 mod path;
 mod placement;
 mod psn;
@@ -36,6 +38,10 @@ pub use cc::{
 };
 pub use counters::{Counter, CounterKind, Counters};
 pub use host::{Access, CqId, Event, Host, MemoryFault, PdId, SrqId};
+pub use mrc::{
+    Ev, EvCounters, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, MAX_EVS, MAX_PLANES,
+    MrcConfig, MrcError, MrcOffer, MrcParams, MrcStatus, SharedWindow, WindowId,
+};
 pub use path::{Flow, Path, PortId};
 pub use psn::Psn;
 pub use qos::{
@@ -43,8 +49,8 @@ pub use qos::{
     Qos, QosError, Weights,
 };
 pub use qp::{
-    Lane, Qp, QpConfig, QpError, QpState, QpType, ReceiveParams, Remote, SendParams, Transition,
-    limits,
+    Arrival, Lane, Qp, QpConfig, QpError, QpState, QpType, ReceiveParams, Remote, SendParams,
+    Transition, limits,
 };
 pub use queue::{Receive, ReceiveQueue};
 pub use types::{Gid, Mac, Mtu, NEVER, Nanos, Qpn};

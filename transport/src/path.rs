@@ -3,8 +3,8 @@
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::wire::net::{self, Ipv4, Ipv6, Udp};
-use crate::wire::{FrameMut, Headers, Network, ROCE_PORT, icrc};
-use crate::{Class, Mac, Qpn};
+use crate::wire::{FrameMut, Headers, Network, Tunnel, UsidPath, icrc, srv6};
+use crate::{Class, Gid, Mac, Qpn};
 
 /// One of a NIC's ports.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -26,6 +26,12 @@ impl Flow {
         Self { label, source_port: 0xc000 | ((label & 0x3fff) ^ (label >> 14)) as u16 }
     }
 
+    /// The flow that has this [entropy](Network::entropy).
+    #[inline]
+    pub fn from_entropy(entropy: u32) -> Self {
+        Self { label: entropy >> 16, source_port: entropy as u16 }
+    }
+
     /// The flow that Linux gives a pair of QPs. Both directions get the same.
     pub fn between(local: Qpn, remote: Qpn) -> Self {
         let mut hash = u64::from(local.get()) * u64::from(remote.get());
@@ -43,6 +49,9 @@ pub struct Path {
     template: [u8; net::MAX_LEN],
     ip: u8,
     bth: u8,
+    tunnel: Option<Tunnel>,
+    /// The UDP length to claim, if not the true one.
+    udp_len: Option<u16>,
 }
 
 impl Path {
@@ -60,7 +69,7 @@ impl Path {
         // The checksum stays 0 on IPv6 too, as from every RoCE NIC: the ICRC covers more.
         let udp = Udp {
             source_port: network.source_port.into(),
-            destination_port: ROCE_PORT.into(),
+            destination_port: network.destination_port.into(),
             len: 0.into(),
             checksum: 0.into(),
         };
@@ -68,7 +77,15 @@ impl Path {
         let bth = template.len();
         template.resize(net::MAX_LEN, 0);
         let template = template.try_into().ok()?;
-        Some(Self { port, network, template, ip: ip as u8, bth: bth as u8 })
+        Some(Self {
+            port,
+            network,
+            template,
+            ip: ip as u8,
+            bth: bth as u8,
+            tunnel: None,
+            udp_len: None,
+        })
     }
 
     fn append_ip(template: &mut Vec<u8>, network: &Network) -> Option<()> {
@@ -90,9 +107,8 @@ impl Path {
                 template.extend(header.as_bytes());
             }
             (None, None) => {
-                let class = u32::from(network.traffic_class);
                 let header = Ipv6 {
-                    flow: (6 << 28 | class << 20 | network.flow_label & 0xf_ffff).into(),
+                    flow: Self::first_word(network).into(),
                     payload_len: 0.into(),
                     next_header: net::PROTOCOL_UDP,
                     hop_limit: network.hop_limit,
@@ -144,12 +160,89 @@ impl Path {
         self
     }
 
-    /// The same way from another UDP port.
-    pub(crate) fn with_source_port(mut self, port: u16) -> Self {
-        self.network.source_port = port;
+    /// The same way with another flow label and UDP source port.
+    #[inline]
+    pub fn with_flow(mut self, flow: Flow) -> Self {
+        let ip = usize::from(self.ip);
+        (self.network.flow_label, self.network.source_port) =
+            (flow.label & 0xf_ffff, flow.source_port);
+        if self.network.source.ipv4().is_none() {
+            let [_, high, middle, low] = self.network.flow_label.to_be_bytes();
+            let first = self.template[ip + 1] & 0xf0 | high;
+            self.template[ip + 1..ip + 4].copy_from_slice(&[first, middle, low]);
+        }
         self.template[usize::from(self.bth) - net::UDP_LEN..][..2]
-            .copy_from_slice(&port.to_be_bytes());
+            .copy_from_slice(&flow.source_port.to_be_bytes());
         self
+    }
+
+    /// The same inside an SRv6 header, which takes its class, flow label and hop limit.
+    pub fn with_tunnel(self, tunnel: Tunnel) -> Self {
+        Self { tunnel: Some(tunnel), ..self }
+    }
+
+    /// The same by another source route, if there is one and it has a tunnel.
+    #[inline]
+    pub fn with_route(mut self, route: Option<UsidPath>) -> Self {
+        if let (Some(tunnel), Some(route)) = (&mut self.tunnel, route) {
+            tunnel.route = route;
+        }
+        self
+    }
+
+    /// The same for a NACK, whose UDP length is that of the packet that was trimmed.
+    pub fn with_udp_len(self, len: u16) -> Self {
+        Self { udp_len: Some(len), ..self }
+    }
+
+    /// Its SRv6 header, if it has one.
+    #[inline]
+    pub fn tunnel(&self) -> Option<&Tunnel> {
+        self.tunnel.as_ref()
+    }
+
+    /// The source and the destination that decide its next hop.
+    pub fn ends(&self) -> (Gid, Gid) {
+        let inner = (self.network.source, self.network.destination);
+        self.tunnel.map_or(inner, |tunnel| (tunnel.source, tunnel.route.destination))
+    }
+
+    /// Writes the headers up to the BTH with the outer ones among them, for a packet of `inner`
+    /// bytes.
+    fn write_tunnel(&self, tunnel: &Tunnel, inner: usize, head: &mut [u8]) {
+        let (ip, network, added) = (usize::from(self.ip), &self.network, tunnel.route.overhead());
+        let next = if network.source.ipv4().is_some() { srv6::NEXT_IPV4 } else { srv6::NEXT_IPV6 };
+        let outer = Ipv6 {
+            flow: Self::first_word(network).into(),
+            payload_len: ((inner + added - net::IPV6_LEN) as u16).into(),
+            next_header: tunnel.route.srh.map_or(next, |_| srv6::NEXT_ROUTING),
+            hop_limit: network.hop_limit,
+            source: tunnel.source.0,
+            destination: tunnel.route.destination.0,
+        };
+        head[ip - 2..ip].copy_from_slice(&net::ETHERTYPE_IPV6.to_be_bytes());
+        head[ip..][..net::IPV6_LEN].copy_from_slice(outer.as_bytes());
+        if let Some(srh) = tunnel.route.srh {
+            let (fixed, segment) = head[ip + net::IPV6_LEN..][..srv6::SRH_LEN].split_at_mut(8);
+            fixed.copy_from_slice(&[
+                next,
+                2,
+                srv6::SEGMENT_ROUTING,
+                srh.is_left.into(),
+                0,
+                0,
+                0,
+                0,
+            ]);
+            segment.copy_from_slice(&srh.segment.0);
+        }
+        let bth = usize::from(self.bth);
+        head[ip + added..bth + added].copy_from_slice(&self.template[ip..bth]);
+    }
+
+    /// IPv6's version, traffic class and flow label.
+    fn first_word(network: &Network) -> u32 {
+        6 << 28 | u32::from(network.traffic_class) << 20 | network.flow_label & 0xf_ffff
     }
 
     /// Builds a frame and returns its length. `fill` appends the `payload_len` bytes of payload.
@@ -165,13 +258,17 @@ impl Path {
         payload_len: usize,
         fill: impl FnOnce(&mut Payload<'_, '_>) -> Result<(), E>,
     ) -> Result<usize, E> {
-        let (ip, bth) = (usize::from(self.ip), usize::from(self.bth));
+        let added = self.tunnel.as_ref().map_or(0, |tunnel| tunnel.route.overhead());
+        let (ip, bth) = (usize::from(self.ip) + added, usize::from(self.bth) + added);
         let pad = payload_len.wrapping_neg() & 3;
         let head = frame.head();
         head[..net::MAX_LEN].copy_from_slice(&self.template);
         let at = bth + headers.emit(pad, &mut head[bth..]);
         let icrc_at = at + payload_len + pad;
-        Self::set_lengths(&mut head[ip..bth], icrc_at + icrc::LEN - ip);
+        if let Some(tunnel) = &self.tunnel {
+            self.write_tunnel(tunnel, icrc_at + icrc::LEN - ip, head);
+        }
+        self.set_lengths(&mut head[ip..bth], icrc_at + icrc::LEN - ip);
 
         let after_bth = bth + size_of_val(&headers.bth);
         let icrc_up_to = |frame: &FrameMut<'_>, end| {
@@ -205,11 +302,11 @@ impl Path {
 
     /// Completes the IP and UDP `headers` for an IP packet of `total` bytes.
     #[inline]
-    fn set_lengths(headers: &mut [u8], total: usize) {
+    fn set_lengths(&self, headers: &mut [u8], total: usize) {
         let (ip, udp) = headers.split_at_mut(headers.len() - net::UDP_LEN);
         let udp_len = (total - ip.len()) as u16;
         if let Ok(udp) = Udp::mut_from_bytes(udp) {
-            udp.len = udp_len.into();
+            udp.len = self.udp_len.unwrap_or(udp_len).into();
         }
         if let Ok(ipv4) = Ipv4::mut_from_bytes(ip) {
             ipv4.total_len = (total as u16).into();

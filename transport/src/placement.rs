@@ -240,6 +240,25 @@ impl Inbound {
         Ok(offset + here as u32)
     }
 
+    /// Completes a receive for an MRC WRITE with immediate. False if none is posted.
+    #[inline]
+    pub fn complete_write(
+        &mut self,
+        (immediate, len, solicited): (u32, u32, bool),
+        context: &Context,
+        host: &mut impl Host,
+    ) -> bool {
+        if self.hold(host).is_err() {
+            return false;
+        }
+        let kind = CompletionKind::ReceiveWrite;
+        let completion = Completion::new(self.receive.id, Status::Success, kind, context.qpn, len);
+        self.holding = false;
+        let completion = Completion { immediate: Some(immediate), solicited, ..completion };
+        host.complete(context.config.receive_cq, completion);
+        true
+    }
+
     /// Makes sure that a receive is at hand.
     #[inline]
     fn hold(&mut self, host: &mut impl Host) -> Result<(), Refusal> {

@@ -164,8 +164,11 @@ pub enum PostError {
     #[error("an atomic needs exactly 8 bytes for its result")]
     AtomicLength,
     /// The QP's type lacks the operation.
-    #[error("a {0} QP cannot do this operation: use RC")]
+    #[error("{0} does not have this operation: use RC")]
     Unsupported(QpType),
+    /// An MRC peer takes no WRITE with immediate.
+    #[error("the peer's max_wimm is 0, which allows no WRITE with immediate")]
+    NoImmediates,
     /// READs and atomics are switched off.
     #[error("the QP's max_rd_atomic is 0, which allows no READ or atomic")]
     NoReadDepth,

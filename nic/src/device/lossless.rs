@@ -38,6 +38,8 @@ pub struct LinkHints {
     pub priority_map: Option<PriorityMap>,
     /// For [`DeviceConfig::pfc`].
     pub pfc: Option<Priorities>,
+    /// The file of the path profile that has this host's uSID paths.
+    pub profile: Option<String>,
 }
 
 impl LinkHints {
@@ -49,13 +51,17 @@ impl LinkHints {
             link_rate: value("link-rate=").and_then(|text| text.parse().ok()),
             priority_map: value("priority-map=").and_then(|text| text.parse().ok()),
             pfc: value("pfc=").and_then(|text| text.parse().ok()),
+            profile: value("profile=").map(String::from),
         }
     }
 
-    /// The alias that gives a port these settings.
-    pub fn alias(config: &PortConfig) -> String {
+    /// The alias that gives a port these settings, and a profile.
+    pub fn alias(config: &PortConfig, profile: &str) -> String {
         let Qos { map, pfc, .. } = &config.qos;
-        format!("xroce link-rate={}bps pfc={pfc} priority-map={map}", config.rate.bps())
+        format!(
+            "xroce link-rate={}bps profile={profile} pfc={pfc} priority-map={map}",
+            config.rate.bps()
+        )
     }
 }
 
@@ -120,7 +126,8 @@ mod tests {
         let mut lab =
             PortConfig { rate: Rate::from_gbps(0.1), paced: true, ..PortConfig::default() };
         lab.qos.map = "sonic,26:3".parse().unwrap();
-        let interface = Interface { alias: LinkHints::alias(&lab), ..Interface::default() };
+        let interface =
+            Interface { alias: LinkHints::alias(&lab, "h1.toml"), ..Interface::default() };
         lab.qos.pfc = Priorities(0x20);
         assert_eq!(config.port_config(&interface, &driver("virtio_net"), None), lab);
     }

@@ -1,9 +1,9 @@
 //! An engine on a real interface, with the real clock.
 
 mod lossless;
+mod plane;
 mod status;
 
-use std::collections::HashMap;
 use std::net::IpAddr;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,26 +11,23 @@ use std::time::{Duration, Instant, SystemTime};
 
 use nix::poll::{PollFd, PollFlags, ppoll};
 use socket2::Socket;
-use xroce_ebpf::Selector;
-use xroce_transport::wire::{Network, Vlan};
-use xroce_transport::{Completion, CqId, DcqcnConfig, Flow, Gid, Mac, Mtu, Nanos};
-use xroce_transport::{Path, PortId, Priorities, PriorityMap, Qpn, Rate};
+use xroce_transport::wire::{Network, ROCE_PORT, Tunnel, UsidPath, Vlan};
+use xroce_transport::{Completion, CqId, DcqcnConfig, Flow, Gid, MAX_PLANES, Mac, Mtu, Nanos};
+use xroce_transport::{Path, PortId, Priorities, PriorityMap, QpError, Qpn, Rate};
 
 pub use lossless::{LinkHints, Pausing};
+pub use plane::Plane;
 
-use crate::datapath::{Opened, Steering, Target, packet_error};
+use crate::datapath::packet_error;
 use crate::host::claims::{self, Claim};
 use crate::host::netlink::Monitor;
-use crate::host::{Dcb, Dcbx, Driver, GidTable, HardwarePauses, Interface, LldpPort, NextHop};
-use crate::host::{Routes, classes};
+use crate::host::{Dcbx, Driver, GidTable, Interface, NextHop};
 use crate::link::packet::PacketLink;
 use crate::link::wire::Wire;
 use crate::link::{BATCH, Link};
 use crate::stat::Publisher;
-use crate::{Datapath, DatapathInfo, Engine, Error, PortConfig};
+use crate::{Datapath, DatapathInfo, Engine, Error, PortConfig, VerbsError};
 
-const WIRE: PortId = PortId(0);
-const LOOPBACK: PortId = PortId(1);
 const LOOPBACK_INDEX: u32 = 1;
 const LOOPBACK_RING: usize = 256;
 /// Not lo's own address, so the kernel ignores our frames there, and we ignore its own.
@@ -39,8 +36,6 @@ const LOOPBACK_MAC: Mac = Mac(*b"\x02xroce");
 const WATCH_INTERVAL: Nanos = 20_000_000;
 /// Attaching XDP resets the link of some NICs.
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
-/// A switch answers a new LLDP neighbour within a second or two.
-const DCBX_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// How to open a [`Device`].
 #[derive(Clone, Debug)]
@@ -48,6 +43,10 @@ const DCBX_TIMEOUT: Duration = Duration::from_secs(4);
 pub struct DeviceConfig {
     /// An Ethernet interface, or a VLAN device on one.
     pub interface: String,
+    /// The interfaces of further planes, for MRC to spray over.
+    pub more_interfaces: Vec<String>,
+    /// The UDP port that it sends to. 4791 by default, which it also takes in any case.
+    pub udp_port: u16,
     /// The datapath to insist on. By default, the best that works.
     pub datapath: Option<Datapath>,
     /// A rate to hold the port to. By default it has the interface's speed, and is not paced.
@@ -67,6 +66,8 @@ impl DeviceConfig {
     pub fn new(interface: impl Into<String>) -> Self {
         Self {
             interface: interface.into(),
+            more_interfaces: Vec::new(),
+            udp_port: ROCE_PORT,
             datapath: None,
             link_rate: None,
             priority_map: None,
@@ -93,277 +94,253 @@ pub struct PathConfig {
     pub pcp: u8,
     /// The TTL or hop limit. 64 by default.
     pub hop_limit: u8,
+    /// Which of the device's interfaces it leaves by. 0 by default.
+    pub plane: usize,
+    /// An SRv6 source route. The kernel's route to that address then gives the next hop.
+    pub route: Option<UsidPath>,
 }
 
 impl PathConfig {
     /// The default settings for traffic from QP `local` to QP `remote` at `destination`.
     pub fn between(local: Qpn, remote: Qpn, destination: IpAddr) -> Self {
         let flow = Flow::between(local, remote);
-        Self { destination, source: None, flow, traffic_class: 2, pcp: 0, hop_limit: 64 }
+        Self {
+            destination,
+            source: None,
+            flow,
+            traffic_class: 2,
+            pcp: 0,
+            hop_limit: 64,
+            plane: 0,
+            route: None,
+        }
     }
 }
 
-/// An RDMA device on an Ethernet interface. It dereferences to its [`Engine`], which has the
-/// verbs. Dropping it leaves nothing attached to the interface.
+/// An RDMA device on an Ethernet interface, or on several. It dereferences to its [`Engine`], which
+/// has the verbs. Dropping it leaves nothing attached to an interface.
+///
+/// What it says of "its interface" is about the first. [`planes`](Self::planes) has them all.
 pub struct Device {
     engine: Engine,
-    // Before the links, so that the filter stops steering before its sockets close.
-    steering: Option<Steering>,
-    links: [Wire; 2],
-    info: DatapathInfo,
-    interface: Interface,
-    /// The interface that carries the frames, as it was when the device was opened.
-    port: Interface,
-    driver: Driver,
-    gids: GidTable,
-    /// The next hop of every source and destination that has had a path.
-    hops: HashMap<(IpAddr, IpAddr), NextHop>,
+    // Before the links, so that the filters stop steering before their sockets close.
+    planes: Vec<Plane>,
+    /// One for each plane, and then the loopback.
+    links: Vec<Wire>,
+    udp_port: u16,
     monitor: Monitor,
-    lldp: Option<LldpPort>,
     publisher: Option<Publisher>,
-    pauses_at_start: HardwarePauses,
     next_watch: Nanos,
     epoch: Instant,
     _held: (Claim, Vec<Socket>),
 }
 
 impl Device {
-    /// Attaches to an interface. The kernel keeps all of its other traffic.
+    /// Attaches to its interfaces. The kernel keeps all of their other traffic.
     pub fn open(config: &DeviceConfig) -> Result<Self, Error> {
         let monitor = Monitor::open().map_err(Error::os("watch the routes"))?;
-        let interface = Interface::named(&config.interface)?;
-        let port = interface.port()?;
-        [&port, &interface].into_iter().try_for_each(Interface::check)?;
-        let gids = interface.gids()?;
-        gids.first(false).or_else(|no_ipv4| gids.first(true).map_err(|_| no_ipv4))?;
-        let mtu = Mtu::fitting(interface.mtu)
-            .ok_or_else(|| Error::MtuTooSmall(interface.name.clone()))?;
-
+        let names: Vec<_> =
+            [&config.interface].into_iter().chain(&config.more_interfaces).collect();
+        QpError::at_most("the number of interfaces", names.len(), MAX_PLANES)
+            .map_err(VerbsError::from)?;
+        if let Some(nth) = (0..names.len()).find(|nth| names[..*nth].contains(&names[*nth])) {
+            return Err(Error::Repeated(names[nth].clone()));
+        }
         let mut random = [0; 33];
         getrandom::fill(&mut random)
             .map_err(|error| Error::os("get random numbers")(error.into()))?;
         let [start, seed @ ..] = random;
         let (qpn_block, claim) = claims::qpn_block(start)?;
-        // A VLAN device whose parent is in another namespace adds and removes its tag itself.
-        let selector = Selector::Roce {
-            vlan: interface.vlan.filter(|_| port.index != interface.index),
-            qpn_block,
-        };
-        let (driver, dcb, own) = (Driver::of(&port.name), Dcb::of(&port.name), gids.gids());
-        let queues = classes::queues(&port, dcb.as_ref());
-        let target = Target { port: &port, driver: &driver, selector, gids: &own, mtu, queues };
-        let Opened { mut link, steering, info } = target.open(config.datapath)?;
-        let pauses = driver.is_virtual().then(|| PacketLink::for_pauses(port.index));
-        link.pauses = pauses.transpose().map_err(packet_error(&port))?;
-        let loopback = PacketLink::open(LOOPBACK_INDEX, selector, LOOPBACK_RING)
-            .map_err(packet_error(&port))?;
-
         let mut engine = Engine::new(qpn_block, seed);
-        engine.add_port(interface.mac, &own);
-        engine.add_port(LOOPBACK_MAC, &own);
-        let settings = config.port_config(&port, &driver, dcb.as_ref());
-        engine.configure_port(LOOPBACK, PortConfig { software_pause: false, ..settings.clone() });
-        engine.configure_port(WIRE, settings);
+        let open = |name: &String| Plane::open(name, (config, qpn_block), &mut engine);
+        let (planes, mut links): (Vec<_>, Vec<_>) =
+            names.into_iter().map(open).collect::<Result<_, _>>()?;
+
+        let loopback = PacketLink::open(
+            LOOPBACK_INDEX,
+            plane::selector(config, None, qpn_block),
+            LOOPBACK_RING,
+        );
+        let data = Box::new(loopback.map_err(packet_error(&planes[0].port))?);
+        links.push(Wire { data, shared: Vec::new(), detours: Vec::new() });
+        let settings = PortConfig { software_pause: false, ..engine.port(planes[0].id).0.clone() };
+        let id = engine.add_port(LOOPBACK_MAC, &Self::all_gids(&planes));
+        engine.configure_port(id, settings);
         let mut device = Self {
             engine,
-            steering,
-            links: [link, Wire { data: Box::new(loopback), pauses: None, detours: Vec::new() }],
-            info,
-            interface,
-            pauses_at_start: HardwarePauses::of(&port.name, &driver.name),
-            port,
-            driver,
-            gids,
-            hops: HashMap::new(),
+            planes,
+            links,
+            udp_port: config.udp_port,
             monitor,
-            lldp: None,
             publisher: None,
             next_watch: 0,
             epoch: Instant::now(),
-            _held: (claim, claims::hold_roce_port()),
+            _held: (claim, claims::hold_roce_port(config.udp_port)),
         };
         device.start(config.dcbx).map(|()| device)
     }
 
-    /// Waits for the link, and starts to talk to the switch and to `xroce stat`.
+    fn all_gids(planes: &[Plane]) -> Vec<Gid> {
+        planes.iter().flat_map(|plane| plane.gids().gids()).collect()
+    }
+
+    fn loopback(&self) -> PortId {
+        PortId(self.planes.len() as u8)
+    }
+
+    /// Waits for the links, and starts to talk to the switches and to `xroce stat`.
     fn start(&mut self, dcbx: Option<Dcbx>) -> Result<(), Error> {
-        while matches!(self.check(), Err(Error::NoCarrier(_)))
-            && self.epoch.elapsed() < CARRIER_TIMEOUT
-        {
-            std::thread::sleep(Duration::from_millis(50));
-        }
-        self.check()?;
-        if let Some(mode) = dcbx {
-            let lldp = self.lldp.insert(LldpPort::open(
-                &self.port,
-                mode,
-                self.engine.port(WIRE).0.qos.clone(),
-            )?);
-            lldp.await_neighbour(if mode == Dcbx::Willing { DCBX_TIMEOUT } else { Duration::ZERO });
-            self.follow_switch();
+        for plane in &mut self.planes {
+            while matches!(plane.check(), Err(Error::NoCarrier(_)))
+                && self.epoch.elapsed() < CARRIER_TIMEOUT
+            {
+                std::thread::sleep(Duration::from_millis(50));
+            }
+            plane.check()?;
+            dcbx.map_or(Ok(()), |mode| plane.start_lldp(mode, &mut self.engine))?;
         }
         self.publisher =
             Some(Publisher::start(self.snapshot()).map_err(Error::os("serve `xroce stat`"))?);
         Ok(())
     }
 
-    /// Runs LLDP, and takes the settings that it yields.
-    fn follow_switch(&mut self) {
-        let Some(lldp) = &mut self.lldp else { return };
-        lldp.poll();
-        let (mut qos, (settings, _)) = (lldp.agent().qos(), self.engine.port(WIRE));
-        if !settings.software_pause {
-            qos.pfc = settings.qos.pfc;
-        }
-        if qos != settings.qos {
-            self.engine.configure_port(WIRE, PortConfig { qos, ..settings.clone() });
-        }
-    }
-
     /// Does what is not on the packet path.
     #[cold]
     fn look_around(&mut self) {
         self.watch();
-        self.follow_switch();
+        for plane in &mut self.planes {
+            plane.follow_switch(&mut self.engine);
+            plane.claim_endpoint(&mut self.engine);
+        }
         if let Some(publisher) = self.publisher.take_if(|publisher| publisher.is_asked()) {
             publisher.publish(self.snapshot());
             self.publisher = Some(publisher);
         }
     }
 
+    /// Its interfaces, in the order that they were given.
+    pub fn planes(&self) -> &[Plane] {
+        &self.planes
+    }
+
     /// The interface that it was opened on.
     pub fn interface(&self) -> &Interface {
-        &self.interface
+        self.planes[0].interface()
     }
 
     /// The driver of the interface that carries its frames.
     pub fn driver(&self) -> &Driver {
-        &self.driver
+        self.planes[0].driver()
     }
 
     /// The datapath that it got, and why not a better one.
     pub fn datapath(&self) -> &DatapathInfo {
-        &self.info
+        self.planes[0].datapath()
     }
 
     /// The largest path MTU that its QPs may use.
     pub fn mtu(&self) -> Mtu {
-        self.info.mtu
+        self.planes.iter().map(|plane| plane.datapath().mtu).fold(Mtu::MAX, Mtu::min)
     }
 
     /// Its addresses.
     pub fn gids(&self) -> &GidTable {
-        &self.gids
+        self.planes[0].gids()
     }
 
-    /// How many packets may be in flight to or from a peer without overflowing this device's
-    /// receive ring: a value for [`SendParams::window`](crate::SendParams::window) at both ends.
+    /// How many packets may be in flight to or from a peer without overflowing a receive ring of
+    /// this device: a value for [`SendParams::window`](crate::SendParams::window) at both ends.
     /// With a path, it holds for the port that the path uses.
     pub fn window(&self, path: Option<&Path>) -> u32 {
+        let ports = path
+            .map(|path| usize::from(path.port().0))
+            .map_or(0..self.planes.len(), |port| port..port + 1);
         // The other half is for ACKs, and for the READ that may overshoot a window.
-        (self.links[usize::from(path.map_or(WIRE, Path::port).0)].capacity() / 2) as u32
+        (self.links[ports].iter().map(Link::capacity).min().unwrap_or(0) / 2) as u32
     }
 
-    /// Says how to free UDP port 4791, if the NIC's own RoCE engine keeps it.
+    /// Says how to free UDP port 4791, if a NIC's own RoCE engine keeps it.
     pub fn roce_conflict(&self) -> Option<String> {
-        self.driver.roce_conflict(&self.port.name)
+        let mut planes = self.planes.iter().filter(|_| self.udp_port == ROCE_PORT);
+        planes.find_map(|plane| plane.driver().roce_conflict(&plane.port.name))
     }
 
-    /// Fails, with the cause, if the interface can no longer carry traffic.
+    /// Fails, with the cause, if no interface can carry traffic any more.
     pub fn check(&self) -> Result<(), Error> {
-        [&self.port, &self.interface].into_iter().try_for_each(|before| {
-            Interface::with_index(before.index)
-                .map_err(|_| Error::Removed(before.name.clone()))?
-                .check()
+        self.planes[0].check().or_else(|error| {
+            self.planes[1..].iter().any(|plane| plane.check().is_ok()).then_some(()).ok_or(error)
         })
     }
 
-    /// The address that the kernel would use toward `destination` on this interface.
+    /// The address that the kernel would use toward `destination` on its interface.
     pub fn source_for(&self, destination: IpAddr) -> Result<IpAddr, Error> {
-        Routes(&self.interface).source(destination)
+        self.planes[0].source_for(destination)
     }
 
     /// Finds the way to a peer, waiting up to five seconds for its next hop to answer. If the
     /// next hop changes later, QPs and UD sends that use the path follow it.
     pub fn path(&mut self, config: &PathConfig) -> Result<Path, Error> {
+        self.watch();
+        let loopback = self.loopback();
+        let plane = self.planes.get_mut(config.plane).ok_or(VerbsError::Unknown("plane"))?;
         let destination = config.destination.to_canonical();
-        let source = config.source.map_or_else(|| self.source_for(destination), Ok)?;
+        let source = config.source.map_or_else(|| plane.source_for(destination), Ok)?;
         if source.is_ipv4() != destination.is_ipv4() {
             return Err(Error::MixedVersions(source, destination));
         }
-        let hop = self.next_hop(source, destination)?;
-        let (source_mac, destination_mac) = self.macs(hop);
-        let tagged = hop != NextHop::Loopback && self.port.index != self.interface.index;
+        let tunnel = |route: UsidPath| {
+            plane
+                .source_for(route.destination.ip())
+                .map(|source| Tunnel { source: source.into(), route })
+        };
+        let tunnel = config.route.map(tunnel).transpose()?;
+        let hop = match tunnel {
+            Some(tunnel) => plane.next_hop(tunnel.source.ip(), tunnel.route.destination.ip())?,
+            None => plane.next_hop(source, destination)?,
+        };
+        let ((source_mac, destination_mac), interface) = (plane.macs(hop), plane.interface());
+        let tagged = hop != NextHop::Loopback && plane.port.index != interface.index;
         let network = Network {
             source_mac,
             destination_mac,
-            vlan: self.interface.vlan.filter(|_| tagged).map(|id| Vlan { id, pcp: config.pcp }),
+            vlan: interface.vlan.filter(|_| tagged).map(|id| Vlan { id, pcp: config.pcp }),
             source: source.into(),
             destination: destination.into(),
             traffic_class: config.traffic_class,
             hop_limit: config.hop_limit,
             flow_label: config.flow.label,
             source_port: config.flow.source_port,
+            destination_port: self.udp_port,
         };
-        let port = if hop == NextHop::Loopback { LOOPBACK } else { WIRE };
-        Path::new(port, network).ok_or(Error::MixedVersions(source, destination))
+        let port = if hop == NextHop::Loopback { loopback } else { plane.id };
+        let path = Path::new(port, network).ok_or(Error::MixedVersions(source, destination))?;
+        Ok(tunnel.map_or(path, |tunnel| path.with_tunnel(tunnel)))
     }
 
-    /// Where frames from `source` to `destination` go first.
-    pub fn next_hop(&mut self, source: IpAddr, destination: IpAddr) -> Result<NextHop, Error> {
+    /// Where the frames of one of its paths go first.
+    pub fn next_hop(&mut self, path: &Path) -> Result<NextHop, Error> {
         self.watch();
-        if let Some(hop) = self.hops.get(&(source, destination)) {
-            return Ok(*hop);
-        }
-        if self.gids.index_of(source).is_none() {
-            return Err(Error::ForeignSource {
-                interface: self.interface.name.clone(),
-                address: source,
-            });
-        }
-        let hop = Routes(&self.interface).resolve(source, destination)?;
-        if hop == NextHop::Loopback && !Interface::with_index(LOOPBACK_INDEX).is_ok_and(|lo| lo.up)
-        {
-            return Err(Error::Down("lo".into()));
-        }
-        self.hops.insert((source, destination), hop);
-        Ok(hop)
+        let ((source, destination), plane) =
+            (path.ends(), self.planes.get_mut(usize::from(path.port().0)));
+        plane.map_or(Ok(NextHop::Loopback), |plane| plane.next_hop(source.ip(), destination.ip()))
     }
 
-    /// A frame's source and destination.
-    fn macs(&self, hop: NextHop) -> (Mac, Mac) {
-        match hop {
-            NextHop::Direct(mac) | NextHop::Gateway(_, mac) => (self.interface.mac, mac),
-            NextHop::Loopback => (LOOPBACK_MAC, LOOPBACK_MAC),
-        }
-    }
-
-    /// Follows the kernel's changes. What cannot be read now stays as it was.
+    /// Follows the kernel's changes.
     #[cold]
     fn watch(&mut self) {
-        if !self.monitor.changed([self.interface.index, self.port.index]) {
+        let mut watched = [0; 2 * MAX_PLANES];
+        let indexes =
+            self.planes.iter().flat_map(|plane| [plane.interface().index, plane.port.index]);
+        watched.iter_mut().zip(indexes).for_each(|(slot, index)| *slot = index);
+        if !self.monitor.changed(&watched) {
             return;
         }
-        let Ok(interface) = Interface::with_index(self.interface.index) else { return };
-        let new_mac = std::mem::replace(&mut self.interface, interface).mac != self.interface.mac;
-        self.gids = self.interface.gids().unwrap_or_else(|_| self.gids.clone());
-        let own = self.gids.gids();
-        self.engine.set_addresses(WIRE, self.interface.mac, &own);
-        self.engine.set_addresses(LOOPBACK, LOOPBACK_MAC, &own);
-        if let Some(steering) = &mut self.steering {
-            // Past the filter's 255 addresses, the old ones keep working.
-            let _ = steering.filter.set_addresses(&own.iter().map(|gid| gid.0).collect::<Vec<_>>());
+        let (now, loopback) = (self.now(), self.loopback());
+        for plane in &mut self.planes {
+            plane.follow_kernel(&mut self.engine);
+            self.engine.set_port_up(now, plane.id, plane.check().is_ok());
         }
-        for ((source, destination), old) in self.hops.clone() {
-            let hop = Routes(&self.interface).next_hop(source, destination).unwrap_or(old);
-            // A path keeps its port.
-            let on_the_wire = old != NextHop::Loopback && hop != NextHop::Loopback;
-            if on_the_wire && (hop != old || new_mac) {
-                self.hops.insert((source, destination), hop);
-                self.engine
-                    .set_next_hop((Gid::from(source), Gid::from(destination)), self.macs(hop));
-            }
-        }
+        self.engine.set_addresses(loopback, LOOPBACK_MAC, &Self::all_gids(&self.planes));
     }
 
     /// The engine's clock: nanoseconds since the device was opened.
@@ -454,9 +431,6 @@ impl DerefMut for Device {
 
 impl std::fmt::Debug for Device {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Device")
-            .field("interface", &self.interface.name)
-            .field("datapath", &self.info)
-            .finish_non_exhaustive()
+        f.debug_struct("Device").field("planes", &self.planes).finish_non_exhaustive()
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use xroce_transport::{Counter, Counters, DcqcnParams};
 
-use super::{Device, Pausing, WIRE};
+use super::{Device, Pausing, Plane};
 use crate::host::{HardwarePauses, Interface, LldpPort};
 use crate::link::Link;
 use crate::stat::{Part, Snapshot};
@@ -23,6 +23,8 @@ fn qp_part(qp: QpStatus) -> Part {
         part.gauges
             .extend([("rate_limit_bps".into(), state.rate.bps()), ("alpha".into(), state.alpha)]);
     }
+    part.gauges.extend(qp.window.map(|bytes| ("cwnd_bytes".into(), bytes as f64)));
+    part.gauges.extend(qp.base_rtt.map(|time| ("base_rtt_seconds".into(), time as f64 / 1e9)));
     part
 }
 
@@ -31,26 +33,33 @@ impl Device {
     pub fn counters(&mut self) -> Counters {
         let mut counters = self.engine.counters();
         self.links.iter_mut().for_each(|link| link.count_drops(&mut counters));
-        if let Ok(port) = Interface::with_index(self.port.index) {
-            counters.add(Counter::HostRxNicMissed, port.missed.saturating_sub(self.port.missed));
+        for before in self.planes.iter().map(|plane| &plane.port) {
+            let missed = Interface::with_index(before.index).map_or(0, |port| port.missed);
+            counters.add(Counter::HostRxNicMissed, missed.saturating_sub(before.missed));
         }
         counters
     }
 
-    /// What each priority has counted. Where the hardware pauses, the pause counters are the
+    /// What each priority has counted, over all planes. Where the hardware pauses, the pause counters are the
     /// NIC's since the device was opened, and cover all of its traffic.
     pub fn priorities(&self) -> [PriorityCounters; 8] {
-        let mut counters = self.engine.priority_counters(self.now(), WIRE);
-        if self.pausing() == Pausing::Hardware {
-            HardwarePauses::of(&self.port.name, &self.driver.name)
-                .fill_in(&self.pauses_at_start, &mut counters);
-        }
-        counters
+        let of_plane = |plane: &Plane| {
+            let mut counters = self.engine.priority_counters(self.now(), plane.id);
+            if !self.engine.port(plane.id).0.software_pause {
+                HardwarePauses::of(&plane.port.name, &plane.driver().name)
+                    .fill_in(&plane.pauses_at_start, &mut counters);
+            }
+            counters
+        };
+        let add = |sum: [PriorityCounters; 8], more: [PriorityCounters; 8]| {
+            std::array::from_fn(|priority| sum[priority] + more[priority])
+        };
+        self.planes[1..].iter().map(of_plane).fold(of_plane(&self.planes[0]), add)
     }
 
     /// The settings of its port, and DCQCN's parameters at that rate.
     pub fn settings(&self) -> (&PortConfig, &DcqcnParams) {
-        self.engine.port(WIRE)
+        self.engine.port(self.planes[0].id)
     }
 
     /// Who obeys and sends pause frames.
@@ -60,21 +69,22 @@ impl Device {
 
     /// Its LLDP agent, if it has one.
     pub fn lldp(&self) -> Option<&LldpPort> {
-        self.lldp.as_ref()
+        self.planes[0].lldp.as_ref()
     }
 
     /// All its counters, as `xroce stat` shows them.
     pub fn snapshot(&mut self) -> Snapshot {
         let (counters, now, (config, _)) = (self.counters(), self.now(), self.settings());
         let settings = [
-            ("datapath", self.info.datapath.name().into()),
+            ("datapath", self.datapath().datapath.name().into()),
             ("link_rate", config.rate.to_string()),
             ("pausing", self.pausing().to_string()),
             ("pfc", config.qos.pfc.to_string()),
         ];
+        let names: Vec<_> = self.planes.iter().map(|plane| &*plane.interface().name).collect();
         let mut snapshot = Snapshot::new(
             "nic",
-            &self.interface.name,
+            &names.join(","),
             Duration::from_nanos(now),
             Part::new(&settings, named(&counters)),
         );

@@ -1,5 +1,7 @@
 //! The engine: it hands frames to QPs, fires their timers and lets them fill the links.
 
+mod endpoint;
+mod multipath;
 mod port;
 mod regions;
 mod resources;
@@ -12,11 +14,14 @@ use std::collections::HashMap;
 
 use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
+use xroce_transport::wire::mrc::ENDPOINT_QP;
 use xroce_transport::wire::{Datagram, Frame, FrameMut, Pause};
 use xroce_transport::{
-    Counter, Counters, Gid, Mac, NEVER, Nanos, PortId, Priorities, Qp, Qpn, Transition,
+    Arrival, Counter, Counters, Gid, Mac, NEVER, Nanos, PortId, Priorities, Qp, Qpn, Transition,
+    WindowId,
 };
 
+pub use endpoint::{EndpointConfig, ProbeAnswer};
 pub use port::{Direction, PortConfig, PriorityCounters};
 pub use regions::Region;
 pub use status::QpStatus;
@@ -24,6 +29,8 @@ pub use verbs::{MAX_CQ_DEPTH, MAX_QPS, VerbsError};
 
 use crate::Capture;
 use crate::link::{BATCH, Link};
+use endpoint::Endpoint;
+use multipath::Peers;
 use port::Port;
 use resources::Resources;
 use scheduler::{Scheduler, Ticket};
@@ -33,6 +40,8 @@ use timers::Timers;
 struct Slot {
     qp: Qp,
     ticket: Ticket,
+    /// The window that a connected MRC QP shares.
+    window: Option<WindowId>,
 }
 
 /// An RDMA NIC without a clock or a socket.
@@ -49,8 +58,10 @@ pub struct Engine {
     resources: Resources,
     scheduler: Scheduler,
     timers: Timers,
-    /// The Ethernet addresses of paths that have changed, by their IP addresses.
-    moved: HashMap<(Gid, Gid), (Mac, Mac)>,
+    peers: Peers,
+    endpoint: Endpoint,
+    /// The Ethernet addresses of paths that have changed, by their ports and IP addresses.
+    moved: HashMap<(PortId, (Gid, Gid)), (Mac, Mac)>,
     /// What no living QP counted.
     counters: Counters,
     capture: Option<Capture>,
@@ -70,6 +81,8 @@ impl Engine {
             resources: Resources::default(),
             scheduler: Scheduler::default(),
             timers: Timers::default(),
+            peers: Peers::default(),
+            endpoint: Endpoint::new(qpn_block),
             moved: HashMap::new(),
             counters: Counters::default(),
             capture: None,
@@ -111,11 +124,11 @@ impl Engine {
         (port.mac, port.gids) = (mac, gids.to_vec());
     }
 
-    /// Gives new Ethernet addresses to all traffic between two IP addresses, both source first.
-    pub fn set_next_hop(&mut self, gids: (Gid, Gid), macs: (Mac, Mac)) {
-        self.moved.insert(gids, macs);
-        for path in self.slots.iter_mut().flatten().filter_map(|slot| slot.qp.path_mut()) {
-            if (path.network().source, path.network().destination) == gids {
+    /// Gives new Ethernet addresses to a port's traffic between two IP addresses, both source first.
+    pub fn set_next_hop(&mut self, port: PortId, gids: (Gid, Gid), macs: (Mac, Mac)) {
+        self.moved.insert((port, gids), macs);
+        for path in self.slots.iter_mut().flatten().flat_map(|slot| slot.qp.planes_mut()) {
+            if (path.port(), path.ends()) == (port, gids) {
                 path.set_macs(macs.0, macs.1);
             }
         }
@@ -162,11 +175,15 @@ impl Engine {
                 self.settle(index);
             }
         }
+        if self.endpoint.deadline() <= now {
+            self.announce_ports(now);
+        }
         let mut sent = 0;
         for (port, link) in links.iter_mut().enumerate().take(self.ports.len()) {
             let (id, open) = (PortId(port as u8), self.ports[port].open(now));
             if self.scheduler.next(id, open).is_some()
                 || self.ports[port].owes_pause(now)
+                || !(self.endpoint.active(id) & open).is_empty()
                 || link.has_backlog()
             {
                 sent += link.transmit(&mut |priorities, frame| {
@@ -185,13 +202,15 @@ impl Engine {
     pub fn deadline(&self, now: Nanos, links: &[impl Link]) -> Nanos {
         let ports =
             self.ports.iter().zip(links).enumerate().map(|(index, (port, link))| {
-                match port.deadline(self.scheduler.active(index)) {
+                match port.deadline(
+                    self.scheduler.active(index) | self.endpoint.active(PortId(index as u8)),
+                ) {
                     _ if link.has_backlog() => now,
                     NEVER => NEVER,
                     deadline => deadline.max(link.ready_at()),
                 }
             });
-        ports.fold(self.timers.next(), Nanos::min).max(now)
+        ports.fold(self.timers.next().min(self.endpoint.deadline()), Nanos::min).max(now)
     }
 
     #[inline]
@@ -213,19 +232,35 @@ impl Engine {
     #[inline]
     fn deliver(&mut self, now: Nanos, port: usize, frame: Frame<'_>) -> Result<(), Counter> {
         let check = |ok: bool, reason| if ok { Ok(()) } else { Err(reason) };
-        let (datagram, port) = (Datagram::parse(frame)?, &mut self.ports[port]);
-        let network = &datagram.network;
+        let (id, port) = (PortId(port as u8), &mut self.ports[port]);
+        let datagram = Datagram::parse_with_port(frame, port.config.other_udp_port)?;
+        let (network, bth) = (&datagram.network, &datagram.bth);
         check(network.destination_mac == port.mac, Counter::DropWrongMac)?;
-        check(datagram.is_whole(), Counter::DropTruncated)?;
-        check(datagram.ip_checksum_ok(), Counter::DropIpChecksum)?;
-        check(datagram.icrc_ok(), Counter::RxIcrcEncapsulated)?;
+        let index = Self::index_in(self.qpn_block, bth.dest_qp());
+        let slot = index.and_then(|index| self.slots.get_mut(usize::from(index))?.as_mut());
+        // A trimmed packet would fail these, and only its DSCP says that it is one.
+        let settings =
+            slot.as_ref().and_then(|slot| slot.qp.mrc_settings()).filter(|_| bth.is_mrc());
+        let trimmed =
+            settings.is_some_and(|(config, _)| config.is_trimmed(network.traffic_class >> 2));
+        if !trimmed {
+            check(datagram.has_sound_lengths(), Counter::DropBadLength)?;
+            check(datagram.is_whole(), Counter::DropTruncated)?;
+            check(datagram.ip_checksum_ok(), Counter::DropIpChecksum)?;
+            check(datagram.icrc_ok(), Counter::RxIcrcEncapsulated)?;
+        }
         check(port.gids.contains(&network.destination), Counter::DropWrongDestination)?;
         port.received(network, frame.len());
-        let packet = datagram.packet()?;
-        let index = self.index(datagram.bth.dest_qp()).ok_or(Counter::DropUnknownQp)?;
-        let slot = self.slots[usize::from(index)].as_mut().ok_or(Counter::DropUnknownQp)?;
-        slot.qp.handle_packet(now, (network, &packet, frame.len()), &mut self.resources);
-        self.settle(index);
+        let arrival = Arrival { now, port: id, network, len: frame.len(), pressure: port.pressure };
+        match slot {
+            Some(slot) if trimmed => slot.qp.handle_trimmed(&arrival, &datagram.trimmed()),
+            Some(slot) => slot.qp.handle_packet(&arrival, &datagram.packet()?, &mut self.resources),
+            None if bth.dest_qp() == ENDPOINT_QP => {
+                self.handle_endpoint(&arrival, &datagram.packet()?)?
+            }
+            None => return datagram.packet().map_err(Into::into).and(Err(Counter::DropUnknownQp)),
+        }
+        index.into_iter().for_each(|index| self.settle(index));
         Ok(())
     }
 
@@ -243,11 +278,20 @@ impl Engine {
             return Some(len);
         }
         let open = self.ports[port].open(now) & priorities;
+        if let Some((priority, len)) = self.endpoint.emit(now, (id, open), frame) {
+            self.counters.bump(Counter::TxEndpoint);
+            self.ports[port].sent(now, priority, len);
+            return Some(len);
+        }
         loop {
             let grant = self.scheduler.next(id, open)?;
-            let Slot { qp, ticket } = &mut **self.slots[usize::from(grant.index)].as_mut()?;
-            let len =
-                qp.poll_transmit(now, (grant.lane, grant.fills_window), frame, &mut self.resources);
+            let Slot { qp, ticket, .. } = &mut **self.slots[usize::from(grant.index)].as_mut()?;
+            let len = qp.poll_transmit(
+                now,
+                (grant.lane, grant.plane, grant.fills_window),
+                frame,
+                &mut self.resources,
+            );
             self.scheduler.served(grant, len.unwrap_or(0), ticket, qp);
             self.settle(grant.index);
             if let Some(len) = len {
@@ -259,16 +303,20 @@ impl Engine {
 
     /// The slot that a QP number of this engine would have.
     #[inline]
+    fn index_in(qpn_block: u8, qpn: Qpn) -> Option<u16> {
+        (qpn.get() >> 16 == u32::from(qpn_block)).then_some(qpn.get() as u16)
+    }
+
+    /// The same if there is such a slot.
+    #[inline]
     fn index(&self, qpn: Qpn) -> Option<u16> {
-        let index = qpn.get() as u16;
-        let ours = qpn.get() >> 16 == u32::from(self.qpn_block);
-        (ours && usize::from(index) < self.slots.len()).then_some(index)
+        Self::index_in(self.qpn_block, qpn).filter(|index| usize::from(*index) < self.slots.len())
     }
 
     /// Brings the scheduler and the timers up to date with a QP that was just served.
     #[inline]
     fn settle(&mut self, index: u16) {
-        let Some(slot) = &mut self.slots[usize::from(index)] else { return };
+        let Some(Some(slot)) = self.slots.get_mut(usize::from(index)) else { return };
         if self.resources.lost_completion {
             // Any state may go to the error state.
             let _ = slot.qp.modify(Transition::Error, &mut self.resources);
@@ -278,6 +326,9 @@ impl Engine {
         let deadline = slot.qp.deadline();
         if deadline != NEVER {
             self.timers.fire_by(index, deadline);
+        }
+        if let Some(window) = slot.window {
+            self.give_turns(window);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! One of the engine's ports: its addresses, its rate, its priorities and their pauses.
 
-use xroce_transport::wire::{FrameMut, Network, Pause};
+use xroce_transport::wire::{FrameMut, MRC_PORT, Network, Pause};
 use xroce_transport::{DcqcnConfig, DcqcnParams, Gid, Mac, NEVER, Nanos, Pacer, PauseReceiver};
 use xroce_transport::{PauseSender, Priorities, Qos, Rate};
 
@@ -24,6 +24,8 @@ pub struct PortConfig {
     pub software_pause: bool,
     /// DCQCN's parameters for its QPs.
     pub dcqcn: DcqcnConfig,
+    /// A UDP port on which it takes packets, beside 4791. By default 4971, which some use for MRC.
+    pub other_udp_port: u16,
 }
 
 impl Default for PortConfig {
@@ -36,6 +38,7 @@ impl Default for PortConfig {
             qos,
             software_pause: true,
             dcqcn: DcqcnConfig::default(),
+            other_udp_port: MRC_PORT,
         }
     }
 }
@@ -67,6 +70,24 @@ pub struct PriorityCounters {
     pub rx_marked: u64,
 }
 
+impl std::ops::Add for PriorityCounters {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let add = |one: Direction, other: Direction| Direction {
+            packets: one.packets + other.packets,
+            bytes: one.bytes + other.bytes,
+            pause: one.pause.zip(other.pause).map(|(one, other)| one + other),
+            pause_duration: one
+                .pause_duration
+                .zip(other.pause_duration)
+                .map(|(one, other)| one + other),
+        };
+        let rx_marked = self.rx_marked + other.rx_marked;
+        Self { tx: add(self.tx, other.tx), rx: add(self.rx, other.rx), rx_marked }
+    }
+}
+
 impl PriorityCounters {
     /// Each counter under mlx5's name, less the `prioN_` in that.
     pub fn named(&self) -> [(&'static str, Option<u64>); 9] {
@@ -91,6 +112,11 @@ pub(super) struct Port {
     pub gids: Vec<Gid>,
     pub config: PortConfig,
     pub dcqcn: DcqcnParams,
+    pub is_up: bool,
+    /// Whether the engine answers endpoint operations here.
+    pub answers: bool,
+    /// How near the receive ring is to overflowing, from 0 to 127.
+    pub pressure: u8,
     pacer: Option<Pacer>,
     paused: PauseReceiver,
     holding: PauseSender,
@@ -109,6 +135,9 @@ impl Port {
             gids: gids.to_vec(),
             dcqcn: config.dcqcn.resolve(config.rate),
             config,
+            is_up: true,
+            answers: true,
+            pressure: 0,
             pacer: None,
             paused: PauseReceiver::default(),
             holding: PauseSender::default(),
@@ -166,18 +195,20 @@ impl Port {
         }
     }
 
-    /// Holds what is arriving while the receive ring is nearly full. One RC peer's window fills
-    /// half of it, which is no reason to pause.
+    /// Holds what is arriving while the receive ring is nearly full. One peer's window fills
+    /// half of it, which is no reason to pause, or for MRC's penalty.
     #[inline]
     pub fn watch_ring(&mut self, link: &mut impl Link, received: usize) {
         let held = self.holding.wanted();
         self.unwatched += received;
-        if !self.config.software_pause || (self.unwatched < WATCH_EVERY && held.is_empty()) {
+        if self.unwatched < WATCH_EVERY && held.is_empty() && self.pressure == 0 {
             return;
         }
         self.unwatched = 0;
         let (waiting, capacity) = (link.waiting(), link.capacity());
-        if waiting <= capacity / 4 {
+        let excess = (8 * waiting).saturating_sub(5 * capacity);
+        self.pressure = (127 * excess).div_ceil((3 * capacity).max(1)).min(127) as u8;
+        if waiting <= capacity / 4 || !self.config.software_pause {
             self.arriving = Priorities::NONE;
             self.holding.want(Priorities::NONE);
         } else if waiting > capacity * 3 / 4 || !held.is_empty() {

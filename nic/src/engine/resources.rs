@@ -1,10 +1,10 @@
-//! What QPs share: domains, regions, completion queues, shared receive queues and events.
+//! What QPs share: domains, regions, completion queues, shared receive queues, windows and events.
 
 use std::collections::VecDeque;
 
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use xroce_transport::{Access, Completion, CqId, Event, Host, MemoryFault, PdId};
-use xroce_transport::{Receive, ReceiveQueue, SrqId};
+use xroce_transport::{Receive, ReceiveQueue, SharedWindow, SrqId, WindowId};
 
 use super::VerbsError;
 use super::regions::Regions;
@@ -88,6 +88,7 @@ pub(super) struct Resources {
     pub cqs: Table<Cq>,
     pub srqs: Table<ReceiveQueue>,
     pub regions: Regions,
+    pub windows: Vec<SharedWindow>,
     pub events: VecDeque<Event>,
     /// The QP being served lost a completion, and must fail.
     pub lost_completion: bool,
@@ -100,6 +101,7 @@ impl Default for Resources {
             cqs: Table::new("completion queue"),
             srqs: Table::new("shared receive queue"),
             regions: Regions::default(),
+            windows: Vec::new(),
             events: VecDeque::new(),
             lost_completion: false,
         }
@@ -134,6 +136,11 @@ impl Host for Resources {
     #[inline]
     fn take_shared_receive(&mut self, srq: SrqId, into: &mut Receive) -> bool {
         self.srqs.get(srq.0).is_ok_and(|queue| queue.take(into))
+    }
+
+    #[inline]
+    fn window(&mut self, id: WindowId) -> &mut SharedWindow {
+        &mut self.windows[id.0]
     }
 
     fn raise(&mut self, event: Event) {

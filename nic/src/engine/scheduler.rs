@@ -3,7 +3,8 @@
 //! A port has a queue for each priority. In a queue, CNPs and ACKs go first. Everything else is
 //! served round-robin at two levels: groups take turns in the queue, and QPs take turns in a group.
 //! The RC requesters toward one peer form a group, which stops while its window is full.
-//! Responses, UC and UD form one more, which never stops.
+//! Responses, UC, UD and MRC, which keeps to a window of its own, form one more that never stops.
+//! An MRC QP waits on each of its planes, and so sends on whichever has room.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -11,7 +12,10 @@ use xroce_transport::{Arbiter, Gid, Lane, PortId, Priorities, PriorityMap, Qos, 
 
 /// The packets that a QP may send in a row.
 const TURN: u32 = 16;
-const LANES: [Lane; 4] = [Lane::Cnp, Lane::Ack, Lane::Response, Lane::Request];
+const LANES: [Lane; 5] = [Lane::Cnp, Lane::Ack, Lane::Probe, Lane::Response, Lane::Request];
+
+/// A QP's index, one of its lanes and a plane.
+type Entry = (u16, Lane, u8);
 
 /// A port and a priority.
 pub(super) type QueueId = (PortId, usize);
@@ -23,7 +27,7 @@ struct Group {
     members: usize,
     window: u32,
     in_flight: u32,
-    ready: VecDeque<(u16, Lane)>,
+    ready: VecDeque<Entry>,
     /// It is in its queue.
     listed: bool,
 }
@@ -42,7 +46,7 @@ impl Group {
 
 #[derive(Debug)]
 struct Queue {
-    urgent: VecDeque<(u16, Lane)>,
+    urgent: VecDeque<Entry>,
     groups: VecDeque<usize>,
     /// The group without a window.
     unmetered: usize,
@@ -66,8 +70,8 @@ pub(super) struct Ticket {
     group: Option<(usize, u32)>,
     /// What its group counts for it.
     in_flight: u32,
-    /// Whether each lane is waiting in a queue.
-    queued: [bool; LANES.len()],
+    /// The planes on which each lane is waiting in a queue.
+    queued: [u8; LANES.len()],
 }
 
 /// The right to send one packet.
@@ -75,6 +79,7 @@ pub(super) struct Ticket {
 pub(super) struct Grant {
     pub index: u16,
     pub lane: Lane,
+    pub plane: u8,
     pub queue: QueueId,
     /// The packet fills its group's window.
     pub fills_window: bool,
@@ -90,7 +95,7 @@ pub(super) struct Scheduler {
 
 #[inline]
 fn is_urgent(lane: Lane) -> bool {
-    matches!(lane, Lane::Cnp | Lane::Ack)
+    matches!(lane, Lane::Cnp | Lane::Ack | Lane::Probe)
 }
 
 impl Scheduler {
@@ -120,15 +125,15 @@ impl Scheduler {
 
     /// Where the next packet of a QP's lane belongs.
     #[inline]
-    pub fn queue_of(&self, qp: &Qp, lane: Lane) -> Option<QueueId> {
-        let (port, class) = qp.route(lane)?;
+    pub fn queue_of(&self, qp: &Qp, lane: Lane, plane: u8) -> Option<QueueId> {
+        let (port, class) = qp.route(lane, plane)?;
         Some((port, self.ports[usize::from(port.0)].map.priority(class)))
     }
 
     /// Puts a requester in its peer's group, whose window is the least that any member gave. Each
     /// priority has its own, so that a paused one leaves the others running.
     pub fn join(&mut self, ticket: &mut Ticket, qp: &Qp, window: u32) {
-        let (Some(queue), Some(path)) = (self.queue_of(qp, Lane::Request), qp.path()) else {
+        let (Some(queue), Some(path)) = (self.queue_of(qp, Lane::Request, 0), qp.path()) else {
             return;
         };
         let peer = path.network().destination;
@@ -150,8 +155,8 @@ impl Scheduler {
     /// Forgets a QP.
     pub fn leave(&mut self, index: u16, ticket: &mut Ticket) {
         let Ticket { group, in_flight, queued } = std::mem::take(ticket);
-        let (id, others) = (group.map(|(id, _)| id), |(other, _): &(u16, Lane)| *other != index);
-        if queued.contains(&true) {
+        let (id, others) = (group.map(|(id, _)| id), |(other, ..): &Entry| *other != index);
+        if queued != [0; LANES.len()] {
             for queue in self.ports.iter_mut().flat_map(|port| &mut port.queues) {
                 queue.urgent.retain(others);
                 self.groups[queue.unmetered].ready.retain(others);
@@ -182,8 +187,10 @@ impl Scheduler {
     #[inline]
     pub fn update(&mut self, index: u16, ticket: &mut Ticket, qp: &Qp) {
         for lane in LANES {
-            if !ticket.queued[lane as usize] && qp.wants(lane) {
-                self.enqueue(index, lane, ticket, qp);
+            let mut planes = qp.wants(lane) & !ticket.queued[lane as usize];
+            while planes != 0 {
+                self.enqueue((index, lane, planes.trailing_zeros() as u8), ticket, qp);
+                planes &= planes - 1;
             }
         }
         if let Some((id, _)) = ticket.group {
@@ -195,19 +202,19 @@ impl Scheduler {
     }
 
     #[inline]
-    fn enqueue(&mut self, index: u16, lane: Lane, ticket: &mut Ticket, qp: &Qp) {
-        let Some((port, priority)) = self.queue_of(qp, lane) else { return };
-        ticket.queued[lane as usize] = true;
+    fn enqueue(&mut self, entry @ (_, lane, plane): Entry, ticket: &mut Ticket, qp: &Qp) {
+        let Some((port, priority)) = self.queue_of(qp, lane, plane) else { return };
+        ticket.queued[lane as usize] |= 1 << plane;
         let port = &mut self.ports[usize::from(port.0)];
         let id = match (lane, ticket.group) {
             _ if is_urgent(lane) => {
                 port.active.set(priority, true);
-                return port.queues[priority].urgent.push_back((index, lane));
+                return port.queues[priority].urgent.push_back(entry);
             }
             (Lane::Request, Some((id, _))) => id,
             _ => port.queues[priority].unmetered,
         };
-        self.groups[id].ready.push_back((index, lane));
+        self.groups[id].ready.push_back(entry);
         self.list(id);
     }
 
@@ -230,9 +237,10 @@ impl Scheduler {
         loop {
             let priority = port.arbiter.pick(port.active & open)?;
             let queue = &mut port.queues[priority];
-            let grant = |&(index, lane), fills_window| Grant {
+            let grant = |&(index, lane, plane), fills_window| Grant {
                 index,
                 lane,
+                plane,
                 queue: (id, priority),
                 fills_window,
             };
@@ -256,8 +264,8 @@ impl Scheduler {
     #[inline]
     pub fn served(&mut self, grant: Grant, len: usize, ticket: &mut Ticket, qp: &Qp) {
         // Each UD send has a destination of its own.
-        let stays = || qp.path().is_some() || self.queue_of(qp, grant.lane) == Some(grant.queue);
-        let more = qp.wants(grant.lane) && stays();
+        let stays = || qp.path().is_some() || self.queue_of(qp, grant.lane, 0) == Some(grant.queue);
+        let more = qp.wants(grant.lane) >> grant.plane & 1 == 1 && stays();
         let (port, priority) = (&mut self.ports[usize::from(grant.queue.0.0)], grant.queue.1);
         if port.active != Priorities::only(priority) {
             port.arbiter.charge(priority, len);
@@ -274,7 +282,7 @@ impl Scheduler {
             self.groups[id].listed = false;
             self.list(id);
         }
-        ticket.queued[grant.lane as usize] = false;
+        ticket.queued[grant.lane as usize] &= !(1 << grant.plane);
     }
 
     /// The priorities of a port that may have something to send.

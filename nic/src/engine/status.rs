@@ -3,7 +3,8 @@
 use xroce_transport::{CongestionState, Counters, DcqcnParams, Gid, Lane, Nanos, PortId, Qp};
 use xroce_transport::{QpState, QpType, Qpn};
 
-use super::{Engine, PortConfig, PriorityCounters, VerbsError};
+use super::verbs::NO_QP;
+use super::{Engine, PortConfig, PriorityCounters, Slot, VerbsError};
 
 /// One QP at one moment.
 #[derive(Clone, Debug)]
@@ -19,8 +20,12 @@ pub struct QpStatus {
     pub peer: Option<Gid>,
     /// The port and the priority of its data, if it is connected.
     pub queue: Option<(PortId, usize)>,
-    /// Where its congestion controller stands, if it has one.
+    /// Where its DCQCN stands, if it has that.
     pub congestion: Option<CongestionState>,
+    /// NSCC's window in bytes, which it shares with the other QPs to its peer.
+    pub window: Option<u64>,
+    /// The base round trip that NSCC goes by.
+    pub base_rtt: Option<Nanos>,
     /// What it has counted.
     pub counters: Counters,
 }
@@ -63,23 +68,27 @@ impl Engine {
 
     /// All there is to say of one QP.
     pub fn qp_status(&self, now: Nanos, qpn: Qpn) -> Result<QpStatus, VerbsError> {
-        self.qp(qpn).map(|qp| self.describe(now, qp))
+        let slot = self.index(qpn).and_then(|index| self.slots[usize::from(index)].as_ref());
+        slot.map(|slot| self.describe(now, slot)).ok_or(NO_QP)
     }
 
     /// The same for every QP.
     pub fn qps(&self, now: Nanos) -> impl Iterator<Item = QpStatus> + '_ {
-        self.slots.iter().flatten().map(move |slot| self.describe(now, &slot.qp))
+        self.slots.iter().flatten().map(move |slot| self.describe(now, slot))
     }
 
-    fn describe(&self, now: Nanos, qp: &Qp) -> QpStatus {
+    fn describe(&self, now: Nanos, Slot { qp, window, .. }: &Slot) -> QpStatus {
+        let window = window.map(|id| &self.resources.windows[id.0]);
         let peer = qp.path().map(|path| path.network().destination);
         QpStatus {
             qpn: qp.qpn(),
             qp_type: qp.config().qp_type,
             state: qp.state(),
             peer,
-            queue: peer.and(self.scheduler.queue_of(qp, Lane::Request)),
+            queue: peer.and(self.scheduler.queue_of(qp, Lane::Request, 0)),
             congestion: qp.congestion(now),
+            window: window.and_then(|window| window.bytes()),
+            base_rtt: window.and_then(|window| window.base_rtt()),
             counters: qp.counters().clone(),
         }
     }

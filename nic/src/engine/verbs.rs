@@ -38,6 +38,9 @@ pub enum VerbsError {
     /// Completions were lost.
     #[error("the completion queue overran its depth of {0}: make it deeper, or poll it sooner")]
     CqOverrun(usize),
+    /// Too many endpoint operations wait to be sent.
+    #[error("too many probes wait to be sent: let the device make progress first")]
+    ProbesFull,
     /// A QP's settings or state do not allow it.
     #[error(transparent)]
     Qp(#[from] QpError),
@@ -46,7 +49,7 @@ pub enum VerbsError {
     Post(#[from] PostError),
 }
 
-const NO_QP: VerbsError = VerbsError::Unknown("QP");
+pub(super) const NO_QP: VerbsError = VerbsError::Unknown("QP");
 const FOREIGN_REGION: &str = "the region belongs to another device";
 
 impl Engine {
@@ -170,7 +173,7 @@ impl Engine {
             .find(|index| self.slots.get(usize::from(*index)).is_none_or(Option::is_none))
             .ok_or(VerbsError::TooManyQps)?;
         let qpn = Qpn::new(u32::from(self.qpn_block) << 16 | u32::from(index));
-        let slot = Slot { qp: Qp::new(qpn, config)?, ticket: Default::default() };
+        let slot = Slot { qp: Qp::new(qpn, config)?, ticket: Default::default(), window: None };
         self.slots.resize_with(self.slots.len().max(usize::from(index) + 1), || None);
         self.slots[usize::from(index)] = Some(Box::new(slot));
         self.next_index = index.wrapping_add(1);
@@ -182,8 +185,8 @@ impl Engine {
     /// Destroys a QP. Its outstanding work makes no completions.
     pub fn destroy_qp(&mut self, qpn: Qpn) -> Result<(), VerbsError> {
         let index = self.index(qpn).ok_or(NO_QP)?;
-        let mut slot = self.slots[usize::from(index)].take().ok_or(NO_QP)?;
-        self.scheduler.leave(index, &mut slot.ticket);
+        self.modify_qp(qpn, Transition::Reset)?;
+        let slot = self.slots[usize::from(index)].take().ok_or(NO_QP)?;
         self.counters += slot.qp.counters();
         self.add_user(slot.qp.config(), -1);
         Ok(())
@@ -206,15 +209,25 @@ impl Engine {
             remote.path = self.current(&remote.path)?;
         }
         let index = self.index(qpn).ok_or(NO_QP)?;
-        let Slot { qp, ticket } = &mut **self.slots[usize::from(index)].as_mut().ok_or(NO_QP)?;
+        if matches!(transition, Transition::Reset) {
+            self.leave_peer(index);
+        }
+        let Slot { qp, ticket, window } =
+            &mut **self.slots[usize::from(index)].as_mut().ok_or(NO_QP)?;
         qp.modify(transition, &mut self.resources)?;
         match (transition, qp.path()) {
             (Transition::Reset, _) => self.scheduler.leave(index, ticket),
+            (Transition::ReadyToReceive(params), _) if qp.config().qp_type == QpType::Mrc => {
+                self.join_peer(index, params.mtu)
+            }
             (Transition::ReadyToReceive(_), Some(path)) => {
                 qp.set_dcqcn(&self.ports[usize::from(path.port().0)].dcqcn)
             }
             (Transition::ReadyToSend(params), _) if qp.config().qp_type == QpType::Rc => {
                 self.scheduler.join(ticket, qp, params.window);
+            }
+            (Transition::ReadyToSend(params), _) if let Some(window) = *window => {
+                self.start_spraying((index, window), params.window)
             }
             _ => {}
         }
@@ -222,7 +235,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Takes an RC or UC QP from RESET, or from INIT with its receives posted, to RTS.
+    /// Takes a connected QP from RESET, or from INIT with its receives posted, to RTS.
     pub fn connect(
         &mut self,
         qpn: Qpn,
@@ -237,12 +250,12 @@ impl Engine {
 
     /// `path` with today's next hop.
     #[inline]
-    fn current(&self, path: &Path) -> Result<Path, VerbsError> {
+    pub(super) fn current(&self, path: &Path) -> Result<Path, VerbsError> {
         if usize::from(path.port().0) >= self.ports.len() {
             return Err(VerbsError::Unknown("port"));
         }
         let mut path = *path;
-        if let Some(macs) = self.moved.get(&(path.network().source, path.network().destination)) {
+        if let Some(macs) = self.moved.get(&(path.port(), path.ends())) {
             path.set_macs(macs.0, macs.1);
         }
         Ok(path)

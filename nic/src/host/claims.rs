@@ -9,7 +9,6 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{self, UnixDatagram};
 
 use socket2::{Domain, SockFilter, Socket, Type};
-use xroce_transport::wire::ROCE_PORT;
 
 use crate::Error;
 use crate::link::set_option;
@@ -51,9 +50,14 @@ pub fn switch_port(interface: u32) -> Result<Option<Claim>, Error> {
     claim(&format!("switch/{interface}"))
 }
 
-/// Holds UDP port 4791, so that the kernel answers the RoCE that it sees with no ICMP error.
+/// Takes the right to answer MRC's endpoint operations on the interface with this index.
+pub fn endpoint(interface: u32) -> Result<Option<Claim>, Error> {
+    claim(&format!("endpoint/{interface}"))
+}
+
+/// Holds RoCE's UDP port, so that the kernel answers the RoCE that it sees with no ICMP error.
 /// If the port is taken, its holder does the same.
-pub fn hold_roce_port() -> Vec<Socket> {
+pub fn hold_roce_port(port: u16) -> Vec<Socket> {
     let hold = |address: SocketAddr| -> io::Result<Socket> {
         const UDP_NO_CHECK6_RX: libc::c_int = 102;
         let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
@@ -67,7 +71,6 @@ pub fn hold_roce_port() -> Vec<Socket> {
         socket.bind(&address.into())?;
         Ok(socket)
     };
-    let addresses =
-        [(Ipv4Addr::UNSPECIFIED, ROCE_PORT).into(), (Ipv6Addr::UNSPECIFIED, ROCE_PORT).into()];
+    let addresses = [(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()];
     addresses.into_iter().filter_map(|address| hold(address).ok()).collect()
 }

@@ -119,7 +119,7 @@ impl Monitor {
     }
 
     /// Whether anything has changed since the last call that may matter to these interfaces.
-    pub fn changed(&mut self, interfaces: [u32; 2]) -> bool {
+    pub fn changed(&mut self, interfaces: &[u32]) -> bool {
         let mut changed = false;
         loop {
             self.buffer.clear();
@@ -133,7 +133,7 @@ impl Monitor {
 }
 
 /// A busy host has many neighbours on its other interfaces, and none is worth a look.
-fn concerns(notice: &[u8], interfaces: [u32; 2]) -> bool {
+fn concerns(notice: &[u8], interfaces: &[u32]) -> bool {
     match NetlinkMessage::deserialize(notice).map(|message| message.payload) {
         Ok(NetlinkPayload::InnerMessage(
             RouteNetlinkMessage::NewNeighbour(neighbour)

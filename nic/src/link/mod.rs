@@ -1,5 +1,6 @@
 //! Links move frames between an engine's port and a wire.
 
+mod classic;
 mod memory;
 pub(crate) mod packet;
 pub(crate) mod wire;

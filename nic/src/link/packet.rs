@@ -7,17 +7,16 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use socket2::{Domain, SockFilter, Socket, Type};
+use socket2::{Domain, Socket, Type};
 use xroce_ebpf::Selector;
-use xroce_transport::wire::{Frame, FrameMut, Pause, ROCE_PORT};
+use xroce_transport::wire::mrc::ENDPOINT_QP;
+use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME, Pause};
 use xroce_transport::{Counter, Counters, Mac, Priorities};
 
-use super::{BATCH, Fill, Link, enlarge_send_buffer, get_option, set_option};
+use super::{BATCH, Fill, Link, classic, enlarge_send_buffer, get_option, set_option};
 
 /// A ring slot: the kernel's header, then any frame of ours.
 const SLOT: usize = 4352;
-/// The longest frame: a tagged one at MTU 4200.
-const MAX_FRAME: usize = 4218;
 const BLOCK: usize = 1 << 16;
 const SLOTS_PER_BLOCK: usize = BLOCK / SLOT;
 
@@ -122,56 +121,6 @@ pub struct PacketLink {
     drops: Counters,
 }
 
-/// The classic BPF twin of the XDP filter. The kernel has taken any tag off by now, and the
-/// engine checks the address.
-fn filter(vlan: Option<u16>, qpn_block: u8) -> Vec<SockFilter> {
-    use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JA, BPF_JEQ};
-    use libc::{BPF_JMP, BPF_JSET, BPF_K, BPF_LD, BPF_LDX, BPF_RET, BPF_W};
-    const IS: u32 = BPF_JMP | BPF_JEQ | BPF_K;
-    const BYTE: u32 = BPF_LD | BPF_B | BPF_ABS;
-    const HALF: u32 = BPF_LD | BPF_H | BPF_ABS;
-    const SET_UDP_OFFSET: u32 = BPF_LDX | BPF_W | BPF_IMM;
-    // As a jump's distance, this stands for the last instruction.
-    const DROP: u8 = u8::MAX;
-    let ancillary = |field: libc::c_int| (libc::SKF_AD_OFF + field) as u32;
-    let udp = libc::IPPROTO_UDP as u32;
-    let program = [
-        (HALF, 0, 0, ancillary(libc::SKF_AD_VLAN_TAG_PRESENT)),
-        (IS, 4, 0, 0),
-        (HALF, 0, 0, ancillary(libc::SKF_AD_VLAN_TAG)),
-        (BPF_ALU | BPF_AND | BPF_K, 0, 0, 0xfff),
-        (IS, 1, 0, 0),
-        (IS, 0, DROP, vlan.unwrap_or(0).into()),
-        (HALF, 0, 0, 12),
-        (IS, 0, 7, libc::ETH_P_IP as u32),
-        // IPv4, without options and not a fragment.
-        (BYTE, 0, 0, 14),
-        (IS, 0, DROP, 0x45),
-        (HALF, 0, 0, 14 + 6),
-        (BPF_JMP | BPF_JSET | BPF_K, DROP, 0, 0x3fff),
-        (BYTE, 0, 0, 14 + 9),
-        (SET_UDP_OFFSET, 0, 0, 14 + 20),
-        (BPF_JMP | BPF_JA, 0, 0, 3),
-        (IS, 0, DROP, libc::ETH_P_IPV6 as u32),
-        (BYTE, 0, 0, 14 + 6),
-        (SET_UDP_OFFSET, 0, 0, 14 + 40),
-        // Both: UDP, the RoCE port, and the top byte of the destination QP.
-        (IS, 0, DROP, udp),
-        (BPF_LD | BPF_H | BPF_IND, 0, 0, 2),
-        (IS, 0, DROP, ROCE_PORT.into()),
-        (BPF_LD | BPF_B | BPF_IND, 0, 0, 8 + 5),
-        (IS, 0, DROP, qpn_block.into()),
-        (BPF_RET | BPF_K, 0, 0, u32::MAX),
-        (BPF_RET | BPF_K, 0, 0, 0),
-    ];
-    let resolve = |(at, (code, yes, no, k)): (usize, (u32, u8, u8, u32))| {
-        let jump =
-            |distance| if distance == DROP { (program.len() - 2 - at) as u8 } else { distance };
-        SockFilter::new(code as u16, jump(yes), jump(no), k)
-    };
-    program.into_iter().enumerate().map(resolve).collect()
-}
-
 /// Has a socket hear one EtherType on an interface, or with 0 nothing.
 fn bind(socket: &Socket, interface: u32, ethertype: u16) -> io::Result<()> {
     let address = libc::sockaddr_ll {
@@ -220,9 +169,24 @@ pub fn open_for(interface: u32, ethertype: u16, group: Mac) -> io::Result<Socket
 impl PacketLink {
     /// Opens a socket on the interface with this index, with room for `frames` received frames.
     pub fn open(interface: u32, selector: Selector, frames: usize) -> io::Result<Self> {
+        Self::for_qps(interface, selector, frames, |block| (u32::from(block) << 16, 0xff_0000))
+    }
+
+    /// Opens one that hears MRC's endpoint operations.
+    pub fn for_endpoint(interface: u32, selector: Selector) -> io::Result<Self> {
+        Self::for_qps(interface, selector, 16 * SLOTS_PER_BLOCK, |_| (ENDPOINT_QP.get(), 0xff_ffff))
+    }
+
+    fn for_qps(
+        interface: u32,
+        selector: Selector,
+        frames: usize,
+        number_and_mask: impl FnOnce(u8) -> (u32, u32),
+    ) -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
-        if let Selector::Roce { vlan, qpn_block } = selector {
-            socket.attach_filter(&filter(vlan, qpn_block))?;
+        if let Selector::Roce { vlan, qpn_block, other_port } = selector {
+            socket
+                .attach_filter(&classic::filter((vlan, other_port), number_and_mask(qpn_block)))?;
         }
         Self::with_socket(socket, (interface, libc::ETH_P_ALL as u16), frames)
     }

@@ -10,8 +10,9 @@ use super::{BATCH, Fill, Link};
 
 pub struct Wire {
     pub data: Box<dyn Link + Send>,
-    /// Pause frames come through the kernel, so that every process on the interface gets them.
-    pub pauses: Option<PacketLink>,
+    /// Pause frames and endpoint operations come through the kernel, so that every process on the
+    /// interface gets them.
+    pub shared: Vec<PacketLink>,
     /// A socket for each priority whose hardware queue `data` cannot reach.
     pub detours: Vec<(usize, PacketLink)>,
 }
@@ -19,7 +20,7 @@ pub struct Wire {
 impl Link for Wire {
     #[inline]
     fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
-        self.pauses.as_mut().map_or(0, |pauses| pauses.receive(BATCH, take))
+        self.shared.iter_mut().map(|link| link.receive(BATCH, take)).sum::<usize>()
             + self.data.receive(max, take)
     }
 
@@ -59,6 +60,6 @@ impl Link for Wire {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.pauses.iter().flat_map(Link::descriptors).chain(self.data.descriptors()).collect()
+        self.shared.iter().flat_map(Link::descriptors).chain(self.data.descriptors()).collect()
     }
 }

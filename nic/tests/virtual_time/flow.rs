@@ -12,6 +12,7 @@ const PACKETS: u64 = 8 * SIZE as u64 / 1024;
 fn to_a_slow_receiver(net: &mut Net, qps: usize, read: bool) -> Nanos {
     (net.ports[0].send_time, net.ports[1].receive_time, net.ports[1].capacity) =
         (MICROSECOND, 2 * MICROSECOND, 256);
+    net.hosts[1].switch_off_pfc();
     let (source, target) = (net.hosts[0].region(SIZE), net.hosts[1].region(SIZE));
     let (requester, piece) = (usize::from(read), SIZE / qps);
     for _ in 0..qps {

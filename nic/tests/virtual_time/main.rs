@@ -3,6 +3,7 @@
 mod access;
 mod flow;
 mod lossless;
+mod mrc;
 mod properties;
 mod requester;
 mod responder;

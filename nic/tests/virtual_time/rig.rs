@@ -43,6 +43,12 @@ impl Host {
         Self { engine, pd, cq, network }
     }
 
+    pub fn switch_off_pfc(&mut self) {
+        let mut port = PortConfig::default();
+        port.qos.pfc = Priorities::NONE;
+        self.engine.configure_port(PortId(0), port);
+    }
+
     /// The way to the other host.
     pub fn path(&self) -> Path {
         Path::new(PortId(0), self.network).unwrap()
@@ -80,6 +86,20 @@ pub fn write(to: RemoteAddress) -> Operation {
     Operation::Write { to, immediate: None }
 }
 
+/// Cuts an untagged frame short as a switch does, with its IP length corrected or not.
+pub fn trim(frame: &mut Vec<u8>, len: usize, (dscp, correct): (u8, bool)) {
+    frame.truncate(len);
+    let (ipv4, class) = (frame[12] == 8, dscp << 2);
+    let (at, length) = if ipv4 { (16, len - 14) } else { (18, len - 54) };
+    if correct {
+        frame[at..at + 2].copy_from_slice(&(length as u16).to_be_bytes());
+    }
+    match ipv4 {
+        true => frame[15] = class,
+        false => (frame[14], frame[15]) = (0x60 | class >> 4, class << 4 | frame[15] & 0xf),
+    }
+}
+
 /// The chance of each fault for each frame.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
@@ -89,9 +109,14 @@ pub struct Faults {
     pub corruption: f64,
 }
 
+/// What a fabric does to a frame that is sent at some time: it may change it, and says how much
+/// later it arrives, if it does.
+pub type Fabric = Box<dyn FnMut(Nanos, &mut Vec<u8>) -> Option<Nanos>>;
+
 /// One host's end of the wire.
 pub struct Port {
     pub faults: Faults,
+    pub fabric: Fabric,
     /// The size of its receive ring.
     pub capacity: usize,
     /// How long it takes over each frame that it receives, and over each that it sends.
@@ -112,6 +137,7 @@ impl Port {
     pub fn new(seed: u64) -> Self {
         Self {
             faults: Faults::default(),
+            fabric: Box::new(|_, _| Some(0)),
             capacity: 512,
             receive_time: 0,
             send_time: 0,
@@ -141,6 +167,7 @@ impl Port {
 
     fn launch(&mut self, mut frame: Vec<u8>) {
         let Faults { loss, duplication, reordering, corruption } = self.faults;
+        let Some(delay) = (self.fabric)(self.now, &mut frame) else { return };
         if self.rng.random_bool(corruption) {
             let bit = self.rng.random_range(0..8 * frame.len());
             frame[bit / 8] ^= 1 << (bit % 8);
@@ -153,7 +180,7 @@ impl Port {
             };
             self.serial += 1;
             if !self.rng.random_bool(loss) {
-                self.sent.insert((self.now + DELAY + late, self.serial), frame.clone());
+                self.sent.insert((self.now + DELAY + delay + late, self.serial), frame.clone());
             }
         }
     }
@@ -208,6 +235,7 @@ pub struct Net {
     pub mtu: Mtu,
     /// What each host's QPs are connected with.
     pub params: [SendParams; 2],
+    pub mrc: MrcParams,
 }
 
 impl Net {
@@ -217,6 +245,7 @@ impl Net {
             ports: [seed, !seed].map(Port::new),
             now: 0,
             mtu: Mtu::from_bytes(1024).unwrap(),
+            mrc: MrcParams::default(),
             params: [0xff_fffe, 77].map(|psn| SendParams::new(Psn::new(psn))),
         }
     }
@@ -233,6 +262,9 @@ impl Net {
             let mut receive =
                 ReceiveParams::new(self.mtu, (configs[id].qp_type != QpType::Ud).then_some(remote));
             receive.max_dest_rd_atomic = self.params[1 - id].max_rd_atomic;
+            if configs[id].qp_type == QpType::Mrc {
+                host.engine.set_mrc(qps[id], self.mrc.clone()).unwrap();
+            }
             host.engine.connect(qps[id], Access::all(), receive, self.params[id]).unwrap();
         }
         qps

@@ -1,6 +1,8 @@
 //! One engine, and a peer that the test plays packet by packet.
 
-use xroce_nic::wire::{Aeth, Datagram, FrameMut, Headers, MAX_FRAME, Opcode, Reth, Syndrome};
+use xroce_nic::wire::{
+    Aeth, Datagram, FrameMut, Headers, MAX_FRAME, Network, Opcode, Reth, Syndrome,
+};
 use xroce_nic::*;
 
 use crate::rig::{Host, Port};
@@ -20,6 +22,7 @@ pub struct Sent {
     pub headers: Headers,
     pub payload: Vec<u8>,
     pub frame: Vec<u8>,
+    pub network: Network,
 }
 
 pub struct Script {
@@ -30,7 +33,7 @@ pub struct Script {
     /// The peer's way to the engine.
     pub path: Path,
     pub now: Nanos,
-    port: [Port; 1],
+    pub port: [Port; 1],
 }
 
 impl Script {
@@ -39,9 +42,27 @@ impl Script {
     }
 
     pub fn with(qp_type: QpType, access: Access, adjust: impl FnOnce(&mut SendParams)) -> Self {
+        Self::build((qp_type, None), access, adjust)
+    }
+
+    /// An MRC QP with these settings, on a way of 10 µs, and with a timeout of 1 ms.
+    pub fn mrc(settings: &str) -> Self {
+        let mut params = MrcParams::default();
+        params.config.apply(&format!("base_rtt=10us,{settings}")).unwrap();
+        Self::build((QpType::Mrc, Some(params)), Access::all(), |send| {
+            (send.timeout, send.window) = (10, 1000)
+        })
+    }
+
+    fn build(
+        (qp_type, mrc): (QpType, Option<MrcParams>),
+        access: Access,
+        adjust: impl FnOnce(&mut SendParams),
+    ) -> Self {
         let mut host = Host::new(0, false);
         let (qp, region) =
             (host.engine.create_qp(host.config(qp_type)).unwrap(), host.region(4096));
+        mrc.into_iter().for_each(|params| host.engine.set_mrc(qp, params).unwrap());
         let remote = Remote { path: host.path(), qpn: PEER_QP, psn: FIRST_PSN };
         let mut receive = ReceiveParams::new(Mtu::MIN, (qp_type != QpType::Ud).then_some(remote));
         receive.max_dest_rd_atomic = 2;
@@ -94,7 +115,12 @@ impl Script {
             let datagram = Datagram::parse(frame[..].into()).unwrap();
             assert!(datagram.icrc_ok() && datagram.ip_checksum_ok());
             let packet = datagram.packet().unwrap();
-            Sent { headers: packet.headers, payload: packet.payload.to_vec(), frame }
+            Sent {
+                network: datagram.network,
+                headers: packet.headers,
+                payload: packet.payload.to_vec(),
+                frame,
+            }
         };
         self.port[0].departures(NEVER).into_iter().map(parse).collect()
     }
@@ -129,6 +155,6 @@ impl Script {
     }
 }
 
-fn place(sent: &Sent) -> u32 {
+pub fn place(sent: &Sent) -> u32 {
     sent.headers.bth.psn().offset_from(FIRST_PSN)
 }

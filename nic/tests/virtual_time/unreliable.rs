@@ -108,10 +108,11 @@ fn a_new_next_hop_is_followed_by_connected_and_datagram_qps() {
         let mut script = Script::new(qp_type);
         let (old, gateway) = (script.host.path(), Mac([2, 9, 9, 9, 9, 9]));
         let network = *old.network();
-        script
-            .host
-            .engine
-            .set_next_hop((network.source, network.destination), (network.source_mac, gateway));
+        script.host.engine.set_next_hop(
+            PortId(0),
+            (network.source, network.destination),
+            (network.source_mac, gateway),
+        );
         let destination = UdDestination { path: old, qpn: PEER_QP, qkey: 0 };
         let mut request = SendRequest::new(0, Operation::SEND, Data::Inline(b""));
         request.destination = Some(&destination);

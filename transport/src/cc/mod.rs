@@ -1,12 +1,14 @@
-//! Congestion control. A controller only outputs a rate: the pacer that enforces it, and the
+//! Congestion control. A controller only outputs a rate or a window: what enforces that, and the
 //! notification point that answers marks with CNPs, sit outside it.
 
 mod dcqcn;
 mod notifier;
+mod nscc;
 mod pacer;
 mod params;
 
 pub(crate) use notifier::Notifier;
+pub(crate) use nscc::{Nscc, Signal, jitter};
 pub use pacer::Pacer;
 pub use params::{DcqcnConfig, DcqcnParam, DcqcnParams, DcqcnVariant, ParamError};
 
@@ -14,13 +16,35 @@ use crate::{NEVER, Nanos, Rate};
 use dcqcn::Dcqcn;
 
 /// How a QP reacts to congestion.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Congestion {
     /// It ignores CNPs.
     None,
-    /// DCQCN, with its port's parameters.
+    /// DCQCN, with its port's parameters. On MRC, a SACK that tells of a mark counts as a CNP.
     Dcqcn,
+    /// NSCC, which only MRC has the signals for.
+    Nscc,
+}
+
+impl Congestion {
+    /// Its name on the command line and in files.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::None => "none",
+            Self::Dcqcn => "dcqcn",
+            Self::Nscc => "nscc",
+        }
+    }
+}
+
+impl std::str::FromStr for Congestion {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mut all = [Self::None, Self::Dcqcn, Self::Nscc].into_iter();
+        all.find(|it| it.name().eq_ignore_ascii_case(text)).ok_or("use dcqcn, nscc or none")
+    }
 }
 
 /// Where a QP's congestion controller stands.

@@ -2,7 +2,7 @@
 
 use super::{DcqcnParam, DcqcnParams, DcqcnVariant};
 use crate::wire::{FrameMut, Headers};
-use crate::{Class, NEVER, Nanos, Remote};
+use crate::{Class, Flow, NEVER, Nanos, Remote};
 
 #[derive(Debug)]
 pub(crate) struct Notifier {
@@ -51,7 +51,8 @@ impl Notifier {
     /// Builds the CNP that is owed. A ConnectX sends them from UDP port 0.
     pub fn emit(&mut self, now: Nanos, remote: &Remote, frame: &mut FrameMut<'_>) -> usize {
         (self.owed, self.quiet_until) = (false, now + self.gap);
-        let path = remote.path.with_class(self.class).with_source_port(0);
+        let flow = Flow { label: remote.path.network().flow_label, source_port: 0 };
+        let path = remote.path.with_class(self.class).with_flow(flow);
         path.build_with(frame, &Headers::cnp(remote.qpn), &Headers::CNP_PAYLOAD)
     }
 }

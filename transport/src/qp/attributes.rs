@@ -31,6 +31,9 @@ pub enum QpType {
     Uc,
     /// Unreliable datagram: SENDs of one packet, to and from any peer.
     Ud,
+    /// Multipath reliable connection: WRITEs, whose bytes land in any order. Only an immediate
+    /// shows the receiver that they all have.
+    Mrc,
 }
 
 impl QpType {
@@ -39,6 +42,21 @@ impl QpType {
             Self::Rc => Service::Rc,
             Self::Uc => Service::Uc,
             Self::Ud => Service::Ud,
+            Self::Mrc => Service::Mrc,
+        }
+    }
+
+    /// Whether it delivers every message or fails.
+    pub const fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Mrc)
+    }
+
+    /// The congestion control that it has by default.
+    pub const fn congestion(self) -> Congestion {
+        match self {
+            Self::Rc => Congestion::Dcqcn,
+            Self::Mrc => Congestion::Nscc,
+            Self::Uc | Self::Ud => Congestion::None,
         }
     }
 }
@@ -49,6 +67,7 @@ impl fmt::Display for QpType {
             Self::Rc => "RC",
             Self::Uc => "UC",
             Self::Ud => "UD",
+            Self::Mrc => "MRC",
         })
     }
 }
@@ -106,7 +125,8 @@ pub struct QpConfig {
     pub max_sge: usize,
     /// The most inline data in a request. 0 by default.
     pub max_inline: usize,
-    /// How it reacts to CNPs, if it is connected. By default RC uses DCQCN, and UC nothing.
+    /// How it reacts to congestion, if it is connected. By default RC uses DCQCN, MRC NSCC, and UC
+    /// nothing.
     pub congestion: Congestion,
 }
 
@@ -123,11 +143,14 @@ impl QpConfig {
             receive_depth: 128,
             max_sge: 1,
             max_inline: 0,
-            congestion: if qp_type == QpType::Rc { Congestion::Dcqcn } else { Congestion::None },
+            congestion: qp_type.congestion(),
         }
     }
 
     pub(crate) fn check(&self) -> Result<(), QpError> {
+        if self.congestion == Congestion::Nscc && self.qp_type != QpType::Mrc {
+            return Err(QpError::NotMrc);
+        }
         QpError::at_most("send_depth", self.send_depth, limits::MAX_DEPTH)?;
         QpError::at_most("receive_depth", self.receive_depth, limits::MAX_DEPTH)?;
         QpError::at_most("max_sge", self.max_sge, limits::MAX_SGE)?;
@@ -184,8 +207,10 @@ pub struct SendParams {
     /// The PSN of its first packet.
     pub psn: Psn,
     /// The ACK timeout is 4.096 µs × 2^`timeout`, and 0 means none. 14 (67 ms) by default.
+    /// On MRC it is 1.024 µs × 2^`timeout`, up to 24.
     pub timeout: u8,
-    /// How often it sends again without progress before it fails. 7 by default.
+    /// How often it sends again without progress before it fails. 7 by default. On MRC these are
+    /// the linear retries, which exponential ones follow.
     pub retry_count: u8,
     /// The same for RNR NAKs, where 7, the default, means for ever.
     pub rnr_retry: u8,
@@ -271,11 +296,28 @@ pub enum QpError {
         max: usize,
     },
     /// A connected QP came without a peer, or a UD QP with one.
-    #[error("RC and UC QPs need a remote end, and UD QPs must have none")]
+    #[error("connected QPs need a remote end, and UD QPs must have none")]
     Remote,
     /// The window is 0.
     #[error("a window of 0 packets could never send")]
     ZeroWindow,
+    /// Something of MRC's was asked of another QP, or at the wrong time.
+    #[error("NSCC, MRC's settings and EVs need an MRC QP, and its settings come before RTR")]
+    NotMrc,
+    /// An EV names a plane that the QP lacks.
+    #[error("a path is on plane {}, which the QP does not have: give it an interface for that", .0 + 1)]
+    NoPlane(u8),
+    /// An EV has a source route, and its plane no outer header.
+    #[error("a path has uSIDs, and so its plane's path needs a tunnel")]
+    NoTunnel,
+    /// Whole packets would be taken for trimmed ones.
+    #[error(
+        "DSCP {0} marks trimmed packets: send with another, or change trimmed_dscp and last_hop_dscp"
+    )]
+    TrimmedDscp(u8),
+    /// An EV cannot be denied or allowed.
+    #[error("the QP is not in RTS, has no such EV, or would be left without any")]
+    NoEv,
 }
 
 impl QpError {

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod context;
+mod multipath;
 
 pub use attributes::{
     QpConfig, QpError, QpState, QpType, ReceiveParams, Remote, SendParams, Transition, limits,
@@ -9,12 +10,14 @@ pub use attributes::{
 pub(crate) use context::{Context, Fatal};
 
 use crate::cc::{Notifier, Reaction};
+use crate::mrc::Mrc;
 use crate::placement::Inbound;
 use crate::rc::{Requester, Responder};
-use crate::wire::{FrameMut, Network, Packet, Verb};
+use crate::wire::{Bth, FrameMut, Network, Packet, Service, Verb};
 use crate::{
-    Access, Class, Congestion, CongestionState, Counter, Counters, Data, DcqcnParams, Host, NEVER,
-    Nanos, Operation, Path, PortId, PostError, Qpn, SendRequest, Sge, Status, unreliable,
+    Access, Class, Congestion, CongestionState, Counter, Counters, Data, DcqcnParams, Host,
+    MrcParams, NEVER, Nanos, Operation, Path, PortId, PostError, Qpn, SendRequest, Sge, Status,
+    unreliable,
 };
 
 /// The kinds of packet that a QP sends, which a NIC schedules apart.
@@ -22,12 +25,29 @@ use crate::{
 pub enum Lane {
     /// Congestion notifications.
     Cnp,
-    /// ACKs and NAKs.
+    /// ACKs and NAKs, and MRC's SACKs and NACKs.
     Ack,
+    /// MRC's reliability probes.
+    Probe,
     /// READ data and atomic results, which the peer's window paces.
     Response,
     /// The QP's own requests.
     Request,
+}
+
+/// How a packet came.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival<'a> {
+    /// When.
+    pub now: Nanos,
+    /// By which port.
+    pub port: PortId,
+    /// With which headers in front of its BTH.
+    pub network: &'a Network,
+    /// In a frame of how many bytes.
+    pub len: usize,
+    /// How near the port's receive ring is to overflowing, from 0 to 127.
+    pub pressure: u8,
 }
 
 /// A queue pair.
@@ -51,6 +71,9 @@ pub struct Qp {
     notifier: Option<Notifier>,
     /// Likewise, if it has congestion control.
     reaction: Option<Reaction>,
+    /// On MRC, the first is set until RTR if it is given, and the second from then on.
+    mrc_params: Option<Box<MrcParams>>,
+    mrc: Option<Box<Mrc>>,
 }
 
 impl Qp {
@@ -67,6 +90,8 @@ impl Qp {
             sent: 0,
             notifier: None,
             reaction: None,
+            mrc_params: None,
+            mrc: None,
         })
     }
 
@@ -97,15 +122,26 @@ impl Qp {
         self.remote.as_ref().map(|remote| &remote.path)
     }
 
+    /// Its way on each plane. Only MRC has more than one.
+    #[inline]
+    pub fn planes(&self) -> &[Path] {
+        match &self.mrc {
+            Some(mrc) => mrc.planes(),
+            None => self.path().map_or(&[], std::slice::from_ref),
+        }
+    }
+
     /// The same, to follow a change of next hop.
-    pub fn path_mut(&mut self) -> Option<&mut Path> {
-        self.remote.as_mut().map(|remote| &mut remote.path)
+    pub fn planes_mut(&mut self) -> impl Iterator<Item = &mut Path> {
+        let own = self.remote.iter_mut().map(|remote| &mut remote.path);
+        own.chain(self.mrc.iter_mut().flat_map(|mrc| mrc.planes_mut()))
     }
 
     /// Gives a connected QP its port's DCQCN parameters, and starts it at line rate.
     pub fn set_dcqcn(&mut self, params: &DcqcnParams) {
         if self.remote.is_some() {
-            self.notifier = Some(Notifier::new(params));
+            // MRC's SACKs tell of marks.
+            self.notifier = self.mrc.is_none().then(|| Notifier::new(params));
             let wanted = self.config().congestion == Congestion::Dcqcn;
             self.reaction = wanted.then(|| Reaction::new(params));
         }
@@ -121,6 +157,7 @@ impl Qp {
         let reliable = self.config().qp_type == QpType::Rc;
         match (self.state, transition) {
             (_, Transition::Reset) => {
+                self.mrc.take().iter_mut().for_each(|mrc| mrc.stop(&self.context, host));
                 self.context.sq.clear();
                 self.inbound.clear();
                 (self.remote, self.responder, self.requester) = (None, None, None);
@@ -132,13 +169,20 @@ impl Qp {
             }
             (QpState::Init, Transition::ReadyToReceive(params)) => {
                 params.check(self.config().qp_type)?;
+                if let Some(remote) = params.remote.filter(|_| self.config().qp_type == QpType::Mrc)
+                {
+                    let given = self.mrc_params.as_deref().cloned().unwrap_or_default();
+                    self.mrc = Some(Box::new(Mrc::new(&given, &remote)?));
+                }
                 (self.context.mtu, self.remote) = (params.mtu, params.remote);
                 let remote = params.remote.filter(|_| reliable);
                 self.responder = remote.map(|remote| Responder::new(remote.psn, &params));
             }
             (QpState::Rtr | QpState::SendError, Transition::ReadyToSend(params)) => {
                 params.check()?;
+                self.mrc.iter().try_for_each(|_| Mrc::check(&params))?;
                 self.context.sq.next_sequence = params.psn.get().into();
+                self.mrc.iter_mut().for_each(|mrc| mrc.start(&params, &self.context, host));
                 self.requester = reliable.then(|| Requester::new(&self.context, params));
                 self.sent = 0;
             }
@@ -153,6 +197,7 @@ impl Qp {
     fn fail(&mut self, host: &mut impl Host) {
         self.state = QpState::Error;
         self.requester = None;
+        self.mrc.iter_mut().for_each(|mrc| mrc.stop(&self.context, host));
         // A responder that refused a request still owes the NAK, and the answers before it.
         self.responder.take_if(|responder| !responder.has_refused());
         self.context.flush_sends(host);
@@ -177,7 +222,9 @@ impl Qp {
         }
         let len = self.check_request(request)?;
         let fault = self.check_memory(request, host);
-        self.context.sq.push(request, (len, self.context.mtu.packets(len)), fault)
+        self.context.sq.push(request, (len, self.context.mtu.packets(len)), fault)?;
+        self.mrc.iter_mut().for_each(|mrc| mrc.posted(&mut self.context, host));
+        Ok(())
     }
 
     /// Returns the request's length if this QP can run it.
@@ -195,7 +242,13 @@ impl Qp {
                 return Err(PostError::NoDestination);
             }
             (QpType::Ud, Operation::Send { .. }) => self.context.mtu.bytes(),
-            (QpType::Ud, _) => return Err(PostError::Unsupported(qp_type)),
+            (QpType::Mrc, Operation::Write { immediate: Some(_), .. })
+                if self.mrc_settings().is_some_and(|(_, peer)| peer.max_wimm == 0) =>
+            {
+                return Err(PostError::NoImmediates);
+            }
+            (QpType::Mrc, Operation::Write { .. }) => limits::MAX_MESSAGE,
+            (QpType::Ud | QpType::Mrc, _) => return Err(PostError::Unsupported(qp_type)),
             (QpType::Uc, _) if fetches => return Err(PostError::Unsupported(qp_type)),
             _ if fetches && !self.requester.as_ref().is_some_and(Requester::can_fetch) => {
                 return Err(PostError::NoReadDepth);
@@ -238,19 +291,17 @@ impl Qp {
         Ok(())
     }
 
-    /// Takes a packet with a good ICRC, from a frame of `frame_len` bytes.
+    /// Takes a packet with a good ICRC.
     #[inline]
     pub fn handle_packet(
         &mut self,
-        now: Nanos,
-        (network, packet, frame_len): (&Network, &Packet<'_>, usize),
+        arrival: &Arrival<'_>,
+        packet: &Packet<'_>,
         host: &mut impl Host,
     ) {
-        let counters = &mut self.context.counters;
-        counters.bump(Counter::RxPackets);
-        counters.add(Counter::RxBytes, frame_len as u64);
-        if let Err(reason) = self.admit(network, packet) {
-            return self.context.counters.bump(reason);
+        let (Arrival { now, network, .. }, headers) = (*arrival, &packet.headers);
+        if !self.admit(arrival, (&headers.bth, headers.opcode.service)) {
+            return;
         }
         let verb = packet.headers.opcode.verb;
         if network.congestion_experienced() {
@@ -260,6 +311,16 @@ impl Qp {
             return self.handle_cnp(now);
         }
         let Self { context, inbound, .. } = self;
+        if let Some(mrc) = &mut self.mrc {
+            return match (
+                mrc.handle((arrival, packet), (inbound, context), host),
+                &mut self.reaction,
+            ) {
+                (Ok(true), Some(reaction)) => reaction.handle_cnp(now),
+                (Ok(_), _) => {}
+                (Err(Fatal), _) => self.fail(host),
+            };
+        }
         let is_response = verb.is_response();
         let outcome = match (&mut self.requester, &mut self.responder, &mut self.remote) {
             (Some(requester), ..) if is_response => requester.handle(now, packet, context, host),
@@ -295,23 +356,37 @@ impl Qp {
         });
     }
 
-    /// The checks that come before any protocol state is touched.
+    /// Counts a packet, and says whether it may touch any protocol state.
     #[inline]
-    fn admit(&self, network: &Network, packet: &Packet<'_>) -> Result<(), Counter> {
-        let headers = &packet.headers;
+    fn admit(&mut self, arrival: &Arrival<'_>, packet: (&Bth, Service)) -> bool {
+        self.context.counters.bump(Counter::RxPackets);
+        self.context.counters.add(Counter::RxBytes, arrival.len as u64);
+        let checked = self.check_packet(arrival.network, packet);
+        checked.inspect_err(|reason| self.context.counters.bump(*reason)).is_ok()
+    }
+
+    #[inline]
+    fn check_packet(
+        &self,
+        network: &Network,
+        (bth, service): (&Bth, Service),
+    ) -> Result<(), Counter> {
         if !matches!(self.state, QpState::Rtr | QpState::Rts | QpState::SendError) {
             return Err(Counter::DropQpState);
         }
         // Either kind of member of the default partition may talk to a full one.
-        if headers.bth.pkey() & 0x7fff != 0x7fff {
+        if bth.pkey() & 0x7fff != 0x7fff {
             return Err(Counter::DropBadPkey);
         }
         // A switch may send a CNP from an address of its own.
-        if headers.opcode.verb == Verb::Cnp {
+        if service == Service::Cnp {
             return Ok(());
         }
-        if headers.opcode.service != self.config().qp_type.service() {
+        if service != self.config().qp_type.service() {
             return Err(Counter::DropBadOpcode);
+        }
+        if let Some(mrc) = &self.mrc {
+            return mrc.admit(network);
         }
         match self.path().map(Path::network) {
             Some(ours) if network.source != ours.destination => Err(Counter::DropWrongSource),
@@ -320,30 +395,34 @@ impl Qp {
         }
     }
 
-    /// Whether `lane` has a packet that may leave now.
+    /// The planes on which `lane` has a packet that may leave now: bit n is plane n.
     #[inline]
-    pub fn wants(&self, lane: Lane) -> bool {
+    pub fn wants(&self, lane: Lane) -> u8 {
         let sq = &self.context.sq;
         let paced = || !self.reaction.as_ref().is_some_and(Reaction::is_blocked);
-        match (lane, &self.requester, &self.responder) {
+        if let Some(mrc) = &self.mrc {
+            return if lane != Lane::Request || paced() { mrc.wants(lane) } else { 0 };
+        }
+        u8::from(match (lane, &self.requester, &self.responder) {
             (Lane::Cnp, ..) => self.notifier.as_ref().is_some_and(Notifier::has_cnp),
             (Lane::Ack, _, Some(responder)) => responder.has_ack(),
             (Lane::Response, _, Some(responder)) => responder.has_response() && paced(),
             (Lane::Request, Some(requester), _) => requester.is_ready(sq) && paced(),
             (Lane::Request, None, None) => sq.front().is_some() && paced(),
             _ => false,
-        }
+        })
     }
 
-    /// The port and the class of the next packet of `lane`, if it has a way to go.
+    /// The port and the class of the next packet of `lane` on a plane, if it has a way to go.
     #[inline]
-    pub fn route(&self, lane: Lane) -> Option<(PortId, Class)> {
-        let sq = &self.context.sq;
-        let path = self.path().or_else(|| sq.destination(sq.head()).map(|to| &to.path))?;
-        let other = match lane {
-            Lane::Cnp => self.notifier.as_ref().map(|notifier| notifier.class),
-            Lane::Ack => self.responder.as_ref().and_then(|responder| responder.ack_class),
-            Lane::Response | Lane::Request => None,
+    pub fn route(&self, lane: Lane, plane: u8) -> Option<(PortId, Class)> {
+        let (sq, path) = (&self.context.sq, self.planes().get(usize::from(plane)));
+        let path = path.or_else(|| sq.destination(sq.head()).map(|to| &to.path))?;
+        let other = match (lane, self.mrc_settings()) {
+            (Lane::Cnp, _) => self.notifier.as_ref().map(|notifier| notifier.class),
+            (Lane::Ack, Some((config, _))) => Some(config.control_class()),
+            (Lane::Ack, None) => self.responder.as_ref().and_then(|responder| responder.ack_class),
+            (Lane::Probe | Lane::Response | Lane::Request, _) => None,
         };
         let own = path.network().class();
         let class = other.map_or(own, |other| Class {
@@ -353,8 +432,8 @@ impl Qp {
         Some((path.port(), class))
     }
 
-    /// Builds the next packet of `lane` in `frame`, and returns its length. `None` if the lane is
-    /// empty, or its request failed.
+    /// Builds the next packet of `lane` on `plane` in `frame`, and returns its length. `None` if the
+    /// lane is empty, or its request failed.
     ///
     /// `pause` says that the QP must then wait for its window to open, so that a request must
     /// ask for an ACK.
@@ -362,15 +441,18 @@ impl Qp {
     pub fn poll_transmit(
         &mut self,
         now: Nanos,
-        (lane, pause): (Lane, bool),
+        (lane, plane, pause): (Lane, u8, bool),
         frame: &mut FrameMut<'_>,
         host: &mut impl Host,
     ) -> Option<usize> {
-        if !self.wants(lane) {
+        if self.wants(lane) >> plane & 1 == 0 {
             return None;
         }
         let context = &mut self.context;
         let built = match (lane, &mut self.requester, &mut self.responder, &self.remote) {
+            _ if let Some(mrc) = &mut self.mrc => {
+                mrc.emit((now, lane, plane), frame, context, host)
+            }
             (Lane::Cnp, .., Some(remote)) => {
                 context.counters.bump(Counter::NpCnpSent);
                 Ok(self.notifier.as_mut().map(|notifier| notifier.emit(now, remote, frame)))
@@ -412,7 +494,10 @@ impl Qp {
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     #[inline]
     pub fn deadline(&self) -> Nanos {
-        let timeout = self.requester.as_ref().map_or(NEVER, Requester::deadline);
+        let timeout = match &self.mrc {
+            Some(mrc) => mrc.deadline(&self.context),
+            None => self.requester.as_ref().map_or(NEVER, Requester::deadline),
+        };
         let pacer = self.reaction.as_ref().map_or(NEVER, Reaction::deadline);
         timeout.min(pacer).min(self.notifier.as_ref().map_or(NEVER, Notifier::deadline))
     }
@@ -421,9 +506,12 @@ impl Qp {
     pub fn handle_timeout(&mut self, now: Nanos, host: &mut impl Host) {
         self.notifier.iter_mut().for_each(|notifier| notifier.handle_timeout(now));
         self.reaction.iter_mut().for_each(|reaction| reaction.handle_timeout(now));
-        if let Some(requester) = &mut self.requester
-            && requester.handle_timeout(now, &mut self.context, host).is_err()
-        {
+        let outcome = match (&mut self.requester, &mut self.mrc) {
+            (Some(requester), _) => requester.handle_timeout(now, &mut self.context, host),
+            (_, Some(mrc)) => mrc.handle_timeout(now, &mut self.context, host),
+            _ => Ok(()),
+        };
+        if outcome.is_err() {
             self.fail(host);
         }
     }

@@ -3,11 +3,12 @@
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::{Extensions, Opcode};
+use super::mrc::{Meth, Tseth};
+use super::{Extensions, Opcode, Service};
 use crate::{Nanos, Psn, Qpn};
 
 pub(crate) const BTH_LEN: usize = size_of::<Bth>();
-/// The longest run of transport headers: an atomic request's.
+/// The longest run of transport headers: an atomic request's, and as long an MRC WRITE's.
 pub(crate) const MAX_LEN: usize = BTH_LEN + size_of::<AtomicEth>();
 
 /// The base transport header.
@@ -19,7 +20,7 @@ pub struct Bth {
     pkey: U16,
     /// FECN, BECN and six reserved bits, then the destination QP.
     qp: U32,
-    /// AckReq and seven reserved bits, then the PSN.
+    /// AckReq and seven more bits, of which MRC uses two, then the PSN.
     psn: U32,
 }
 
@@ -29,6 +30,38 @@ impl Bth {
     const MIGRATED: u8 = 0x40;
     const PAD: u8 = 0x30;
     const ACK_REQUEST: u32 = 1 << 31;
+    const RETRANSMITTED: u32 = 1 << 29;
+    const TIMESTAMPED: u32 = 1 << 28;
+
+    /// Whether the opcode is in MRC's range.
+    #[inline]
+    pub fn is_mrc(&self) -> bool {
+        self.opcode >> 5 == 0b110
+    }
+
+    /// On MRC, whether the packet is, or answers, a retransmission.
+    #[inline]
+    pub fn retransmitted(&self) -> bool {
+        self.psn.get() & Self::RETRANSMITTED != 0
+    }
+
+    /// On MRC, whether the request has a TSETH.
+    #[inline]
+    pub fn timestamped(&self) -> bool {
+        self.psn.get() & Self::TIMESTAMPED != 0
+    }
+
+    /// Says whether the packet is, or answers, a retransmission.
+    #[inline]
+    pub fn set_retransmitted(&mut self, retransmitted: bool) {
+        self.psn &= !Self::RETRANSMITTED;
+        self.psn |= if retransmitted { Self::RETRANSMITTED } else { 0 };
+    }
+
+    /// Puts the packet in another partition.
+    pub fn set_pkey(&mut self, pkey: u16) {
+        self.pkey = pkey.into();
+    }
 
     /// The opcode's number, known or not.
     pub fn opcode(&self) -> u8 {
@@ -225,6 +258,10 @@ pub struct Headers {
     pub opcode: Opcode,
     /// The base header.
     pub bth: Bth,
+    /// MRC's message header.
+    pub meth: Meth,
+    /// MRC's timestamp. See [`set_timestamp`](Self::set_timestamp).
+    pub tseth: Tseth,
     /// The datagram header.
     pub deth: Deth,
     /// The RDMA header.
@@ -242,6 +279,12 @@ pub struct Headers {
 /// Runs `$action` on each header that follows the BTH, in wire order.
 macro_rules! each_extension {
     ($headers:ident, $action:ident) => {
+        if $headers.opcode.has(Extensions::METH) {
+            $action!($headers.meth);
+            if $headers.bth.timestamped() {
+                $action!($headers.tseth);
+            }
+        }
         each_extension!($headers, $action, DETH deth, RETH reth, ATOMIC atomic, AETH aeth,
             ORIGINAL original, IMM immediate, IETH immediate)
     };
@@ -258,7 +301,7 @@ impl Headers {
     pub fn new(opcode: Opcode, dest_qp: Qpn, psn: Psn) -> Self {
         let bth = Bth {
             opcode: opcode.code(),
-            flags: Bth::MIGRATED,
+            flags: if opcode.service == Service::Mrc { 0 } else { Bth::MIGRATED },
             pkey: U16::MAX_VALUE,
             qp: dest_qp.get().into(),
             psn: psn.get().into(),
@@ -281,6 +324,8 @@ impl Headers {
         Self {
             opcode,
             bth,
+            meth: Meth::default(),
+            tseth: Tseth::default(),
             deth: Deth::default(),
             reth: Reth::default(),
             atomic: AtomicEth::default(),
@@ -288,6 +333,13 @@ impl Headers {
             original: U64::ZERO,
             immediate: U32::ZERO,
         }
+    }
+
+    /// Gives an MRC request a timestamp.
+    #[inline]
+    pub fn set_timestamp(&mut self, tseth: Tseth) {
+        self.tseth = tseth;
+        self.bth.psn |= Bth::TIMESTAMPED;
     }
 
     /// The immediate data, if the opcode has any.

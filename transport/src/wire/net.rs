@@ -6,10 +6,13 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::ParseError;
+use super::srv6::{NEXT_IPV4, NEXT_IPV6, NEXT_ROUTING, SEGMENT_ROUTING, Srh, Tunnel, UsidPath};
 use crate::{Class, Gid, Mac};
 
 /// RoCEv2's UDP destination port.
 pub const ROCE_PORT: u16 = 4791;
+/// The port that MRC's specification prints, probably for the one above, and that some use.
+pub const MRC_PORT: u16 = 4971;
 
 pub(crate) const ETHERTYPE_IPV4: u16 = 0x0800;
 pub(crate) const ETHERTYPE_IPV6: u16 = 0x86dd;
@@ -82,7 +85,7 @@ pub struct Vlan {
 }
 
 /// The fields of the headers in front of the BTH that differ between flows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Network {
     /// The sender's Ethernet address.
     pub source_mac: Mac,
@@ -94,7 +97,8 @@ pub struct Network {
     pub source: Gid,
     /// The receiver's IP address.
     pub destination: Gid,
-    /// The DSCP in the upper six bits, and ECN in the lower two.
+    /// The DSCP in the upper six bits, and ECN in the lower two. Under SRv6 a received packet has
+    /// its outer header's, with CE if either header has it.
     pub traffic_class: u8,
     /// IPv4's TTL or IPv6's hop limit.
     pub hop_limit: u8,
@@ -102,15 +106,38 @@ pub struct Network {
     pub flow_label: u32,
     /// The UDP source port, which switches hash.
     pub source_port: u16,
+    /// The UDP destination port. [`ROCE_PORT`] by default.
+    pub destination_port: u16,
+}
+
+impl Default for Network {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            source_mac: Mac::default(),
+            destination_mac: Mac::default(),
+            vlan: None,
+            source: Gid::default(),
+            destination: Gid::default(),
+            traffic_class: 0,
+            hop_limit: 0,
+            flow_label: 0,
+            source_port: 0,
+            destination_port: ROCE_PORT,
+        }
+    }
 }
 
 /// Where the parts of a frame lie.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Bounds {
+    /// Where the outer IPv6 header starts, or else the same as `ip`.
+    pub outer: usize,
     pub ip: usize,
     pub bth: usize,
-    /// The end of the UDP payload. Ethernet padding may follow.
+    /// The end of the IP packet. Ethernet padding may follow.
     pub end: usize,
+    pub udp_len: u16,
     pub checksum_ok: bool,
 }
 
@@ -126,7 +153,44 @@ fn require(is_roce: bool) -> Result<(), ParseError> {
     if is_roce { Ok(()) } else { Err(ParseError::NotRoce) }
 }
 
+/// Reads SRv6's outer headers. Returns them, their traffic class and the EtherType of what follows.
+pub(crate) fn read_tunnel(rest: &mut &[u8]) -> Result<(Tunnel, u8, u16), ParseError> {
+    let ip: Ipv6 = take(rest)?;
+    require(ip.flow.get() >> 28 == 6)?;
+    let (mut next, mut srh) = (ip.next_header, None);
+    if next == NEXT_ROUTING {
+        let [after, len, kind, left, ..]: [u8; 8] = take(rest).or(Err(ParseError::NotRoce))?;
+        require(kind == SEGMENT_ROUTING && len >= 2)?;
+        let segments = rest.split_off(..8 * usize::from(len)).ok_or(ParseError::NotRoce)?;
+        (next, srh) =
+            (after, Some(Srh { segment: Gid(take(&mut &*segments)?), is_left: left > 0 }));
+    }
+    require(matches!(next, NEXT_IPV4 | NEXT_IPV6))?;
+    let route = UsidPath { destination: Gid(ip.destination), srh };
+    let ethertype = if next == NEXT_IPV4 { ETHERTYPE_IPV4 } else { ETHERTYPE_IPV6 };
+    Ok((Tunnel { source: Gid(ip.source), route }, (ip.flow.get() >> 20) as u8, ethertype))
+}
+
 impl Network {
+    /// The entropy that MRC's responders reflect. The order of its halves is set here and in
+    /// [`Flow::from_entropy`](crate::Flow::from_entropy) alone.
+    #[inline]
+    pub fn entropy(&self) -> u32 {
+        let label = if self.source.ipv4().is_some() { 0 } else { self.flow_label };
+        label << 16 | u32::from(self.source_port)
+    }
+
+    /// The headers of an answer.
+    pub fn reversed(&self) -> Self {
+        Self {
+            source_mac: self.destination_mac,
+            destination_mac: self.source_mac,
+            source: self.destination,
+            destination: self.source,
+            ..*self
+        }
+    }
+
     /// Whether a switch marked the packet as having met congestion.
     #[inline]
     pub fn congestion_experienced(&self) -> bool {
@@ -140,7 +204,7 @@ impl Network {
     }
 
     #[inline]
-    pub(crate) fn parse(frame: &[u8]) -> Result<(Self, Bounds), ParseError> {
+    pub(crate) fn parse(frame: &[u8], other_port: u16) -> Result<(Self, Bounds), ParseError> {
         let rest = &mut &*frame;
         let mut net = Self { destination_mac: Mac(take(rest)?), ..Self::default() };
         net.source_mac = Mac(take(rest)?);
@@ -150,6 +214,11 @@ impl Network {
             net.vlan = Some(Vlan { id: tag & 0xfff, pcp: (tag >> 13) as u8 });
             ethertype = take::<U16>(rest)?.get();
         }
+        let (outer, mut outer_class) = (frame.len() - rest.len(), None);
+        if ethertype == ETHERTYPE_IPV6 && rest.get(6).is_some_and(|next| *next != PROTOCOL_UDP) {
+            let (_, class, inner) = read_tunnel(rest)?;
+            (outer_class, ethertype) = (Some(class), inner);
+        }
         let ip = frame.len() - rest.len();
         let (ip_payload, checksum_ok) = match ethertype {
             ETHERTYPE_IPV4 => net.read_ipv4(&take(rest)?)?,
@@ -157,13 +226,15 @@ impl Network {
             _ => return Err(ParseError::NotRoce),
         };
         let udp: Udp = take(rest)?;
-        require(udp.destination_port == ROCE_PORT)?;
-        if ip_payload < UDP_LEN || usize::from(udp.len.get()) != ip_payload {
-            return Err(ParseError::BadLength);
+        require(udp.destination_port == ROCE_PORT || udp.destination_port == other_port)?;
+        if let Some(class) = outer_class {
+            net.traffic_class = class | if net.congestion_experienced() { 3 } else { 0 };
         }
-        net.source_port = udp.source_port.get();
+        (net.source_port, net.destination_port) =
+            (udp.source_port.get(), udp.destination_port.get());
         let bth = frame.len() - rest.len();
-        Ok((net, Bounds { ip, bth, end: bth + ip_payload - UDP_LEN, checksum_ok }))
+        let end = bth + ip_payload - UDP_LEN;
+        Ok((net, Bounds { outer, ip, bth, end, udp_len: udp.len.get(), checksum_ok }))
     }
 
     /// Returns the payload's length, and whether the checksum is right.

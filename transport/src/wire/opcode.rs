@@ -12,6 +12,8 @@ pub enum Service {
     Uc,
     /// Unreliable datagram.
     Ud,
+    /// Multipath reliable connection.
+    Mrc,
     /// Congestion notification, which any QP may get.
     Cnp,
 }
@@ -38,12 +40,24 @@ pub enum Verb {
     FetchAdd,
     /// A congestion notification.
     Cnp,
+    /// MRC's selective ACK.
+    Sack,
+    /// MRC's notice of a packet that was not taken.
+    Nack,
+    /// MRC's reliability probe.
+    Probe,
+    /// An MRC endpoint request.
+    EndpointRequest,
+    /// The answer to that.
+    EndpointResponse,
+    /// An opcode in MRC's range that has no meaning.
+    Reserved,
 }
 
 impl Verb {
     /// Whether a responder sends this to a requester.
     pub const fn is_response(self) -> bool {
-        matches!(self, Self::ReadResponse | Self::Ack | Self::AtomicAck)
+        matches!(self, Self::ReadResponse | Self::Ack | Self::AtomicAck | Self::Sack | Self::Nack)
     }
 }
 
@@ -66,7 +80,7 @@ impl Position {
 bitflags::bitflags! {
     /// What follows the BTH, in wire order.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Extensions: u8 {
+    pub struct Extensions: u16 {
         /// Datagram header.
         const DETH = 1;
         /// RDMA header.
@@ -83,6 +97,8 @@ bitflags::bitflags! {
         const IETH = 1 << 6;
         /// Payload, possibly empty.
         const PAYLOAD = 1 << 7;
+        /// MRC's message header, and its timestamp if the BTH says so. These come first.
+        const METH = 1 << 8;
     }
 }
 
@@ -102,14 +118,15 @@ pub struct Opcode {
 
 const UC_BASE: u8 = 0x20;
 const UD_BASE: u8 = 0x60;
+const MRC_BASE: u8 = 0xc0;
 
 /// The low five bits of an opcode mean the same in every service.
-const fn operation(low: u8) -> Option<(Verb, Position, u8)> {
-    const RETH: u8 = Extensions::RETH.bits();
-    const AETH: u8 = Extensions::AETH.bits();
-    const IMM: u8 = Extensions::IMM.bits();
-    const IETH: u8 = Extensions::IETH.bits();
-    const DATA: u8 = Extensions::PAYLOAD.bits();
+const fn operation(low: u8) -> Option<(Verb, Position, u16)> {
+    const RETH: u16 = Extensions::RETH.bits();
+    const AETH: u16 = Extensions::AETH.bits();
+    const IMM: u16 = Extensions::IMM.bits();
+    const IETH: u16 = Extensions::IETH.bits();
+    const DATA: u16 = Extensions::PAYLOAD.bits();
     Some(match low {
         0x00 => (Verb::Send, Position::FIRST, DATA),
         0x01 => (Verb::Send, Position::MIDDLE, DATA),
@@ -138,6 +155,23 @@ const fn operation(low: u8) -> Option<(Verb, Position, u8)> {
     })
 }
 
+/// Every packet of an MRC WRITE says where it goes. A control packet's header passes as payload.
+const fn mrc_operation(low: u8) -> (Verb, Position, u16) {
+    let verb = match (low, operation(low)) {
+        (0x06..=0x0b, Some((verb, position, extensions))) => {
+            return (verb, position, extensions | Extensions::METH.union(Extensions::RETH).bits());
+        }
+        (0x11, Some(ack)) => return ack,
+        (0x18, _) => Verb::EndpointRequest,
+        (0x19, _) => Verb::EndpointResponse,
+        (0x1c, _) => Verb::Sack,
+        (0x1d, _) => Verb::Nack,
+        (0x1e, _) => Verb::Probe,
+        _ => Verb::Reserved,
+    };
+    (verb, Position::ONLY, Extensions::PAYLOAD.bits())
+}
+
 const fn describe(code: u8) -> Option<Opcode> {
     let (service, row, deth) = match code {
         0x00..=0x1f => (Service::Rc, operation(code), 0),
@@ -145,6 +179,7 @@ const fn describe(code: u8) -> Option<Opcode> {
         0x64 | 0x65 => (Service::Ud, operation(code - UD_BASE), Extensions::DETH.bits()),
         // A CNP's 16 reserved bytes pass as payload.
         0x81 => (Service::Cnp, Some((Verb::Cnp, Position::ONLY, Extensions::PAYLOAD.bits())), 0),
+        0xc0..=0xdf => (Service::Mrc, Some(mrc_operation(code - MRC_BASE)), 0),
         _ => return None,
     };
     let Some((verb, position, extensions)) = row else { return None };
@@ -175,6 +210,18 @@ impl Opcode {
     pub const FETCH_ADD: Self = describe(0x14).unwrap();
     /// A congestion notification.
     pub const CNP: Self = describe(0x81).unwrap();
+    /// MRC's transport ACK or NAK.
+    pub const MRC_ACK: Self = describe(0xd1).unwrap();
+    /// MRC's endpoint request.
+    pub const ENDPOINT_REQUEST: Self = describe(0xd8).unwrap();
+    /// MRC's endpoint response.
+    pub const ENDPOINT_RESPONSE: Self = describe(0xd9).unwrap();
+    /// MRC's SACK.
+    pub const SACK: Self = describe(0xdc).unwrap();
+    /// MRC's NACK.
+    pub const NACK: Self = describe(0xdd).unwrap();
+    /// MRC's reliability probe.
+    pub const PROBE: Self = describe(0xde).unwrap();
 
     /// The opcode with this number, if it is known.
     #[inline]
@@ -202,7 +249,8 @@ impl Opcode {
             Service::Rc => Self::from_code(low),
             Service::Uc => Self::from_code(UC_BASE + low),
             Service::Ud => Self::from_code(UD_BASE + low),
-            Service::Cnp => None,
+            Service::Mrc if verb == Verb::Write => Self::from_code(MRC_BASE + low),
+            Service::Mrc | Service::Cnp => None,
         }
     }
 
@@ -226,6 +274,7 @@ impl fmt::Display for Opcode {
             Service::Rc => "RC_",
             Service::Uc => "UC_",
             Service::Ud => "UD_",
+            Service::Mrc => "MRC_",
             Service::Cnp => "",
         })?;
         f.write_str(match self.verb {
@@ -238,6 +287,12 @@ impl fmt::Display for Opcode {
             Verb::CompareSwap => "COMPARE_SWAP",
             Verb::FetchAdd => "FETCH_ADD",
             Verb::Cnp => "CNP",
+            Verb::Sack => "SACK",
+            Verb::Nack => "NACK",
+            Verb::Probe => "PROBE",
+            Verb::EndpointRequest => "ENDPOINT_REQUEST",
+            Verb::EndpointResponse => "ENDPOINT_RESPONSE",
+            Verb::Reserved => return write!(f, "OPCODE_{:#04x}", self.code),
         })?;
         if matches!(self.verb, Verb::Send | Verb::Write | Verb::ReadResponse) {
             f.write_str(match self.position {
@@ -266,14 +321,14 @@ mod tests {
         let data = (0..=255)
             .filter_map(Opcode::from_code)
             .filter(|op| op.has(Extensions::PAYLOAD) && !op.has(Extensions::IETH))
-            .filter(|op| op.verb != Verb::Cnp);
+            .filter(|op| matches!(op.verb, Verb::Send | Verb::Write | Verb::ReadResponse));
         let mut count = 0;
         for op in data {
             let built = Opcode::data(op.service, op.verb, op.position, op.has(Extensions::IMM));
             assert_eq!(built, Some(op));
             count += 1;
         }
-        assert_eq!(count, 16 + 12 + 2);
+        assert_eq!(count, 16 + 12 + 2 + 6);
     }
 
     #[test]

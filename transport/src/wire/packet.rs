@@ -3,8 +3,9 @@
 use zerocopy::FromBytes;
 
 use super::headers::BTH_LEN;
-use super::net::{Bounds, UDP_LEN};
-use super::{Bth, Extensions, Frame, Headers, Network, Opcode, icrc};
+use super::mrc::{Meth, Tseth};
+use super::net::{self, Bounds, UDP_LEN};
+use super::{Bth, Extensions, Frame, Headers, MRC_PORT, Network, Opcode, Tunnel, icrc};
 use crate::Counter;
 
 /// Why bytes are not a RoCEv2 packet.
@@ -62,19 +63,84 @@ pub struct Packet<'a> {
     pub payload: Frame<'a>,
 }
 
+/// What is left of an MRC request whose payload a switch has cut off.
+#[derive(Clone, Copy, Debug)]
+pub struct Trimmed {
+    /// Its base header.
+    pub bth: Bth,
+    /// Its message header, if that is left.
+    pub meth: Option<Meth>,
+    /// Its timestamp, if it had one and that is left.
+    pub tseth: Tseth,
+    /// The UDP length that it had.
+    pub udp_len: u16,
+}
+
 impl<'a> Datagram<'a> {
     /// Reads the headers up to the BTH. The rest may be missing, as in a capture with a short
     /// snap length: see [`is_whole`](Self::is_whole).
     #[inline]
     pub fn parse(frame: Frame<'a>) -> Result<Self, ParseError> {
+        Self::parse_with_port(frame, MRC_PORT)
+    }
+
+    /// The same for a packet to the RoCE port or to `other_port`.
+    #[inline]
+    pub fn parse_with_port(frame: Frame<'a>, other_port: u16) -> Result<Self, ParseError> {
         let [head, _] = frame.parts();
-        let (network, bounds) = Network::parse(head)?;
-        if bounds.end < bounds.bth + BTH_LEN + icrc::LEN {
-            return Err(ParseError::BadLength);
-        }
+        let (network, bounds) = Network::parse(head, other_port)?;
         let (bth, _) =
             Bth::read_from_prefix(&head[bounds.bth..]).map_err(|_| ParseError::Truncated)?;
-        Ok(Self { network, bth, frame, bounds })
+        let this = Self { network, bth, frame, bounds };
+        // An MRC packet may have been trimmed, and only its DSCP can say so.
+        if this.has_sound_lengths() || bth.is_mrc() { Ok(this) } else { Err(ParseError::BadLength) }
+    }
+
+    /// Whether its IP and UDP lengths agree, and leave room for a BTH and an ICRC. A NACK has the
+    /// UDP length of the packet that was trimmed.
+    #[inline]
+    pub fn has_sound_lengths(&self) -> bool {
+        let Bounds { bth, end, udp_len, .. } = self.bounds;
+        end >= bth + BTH_LEN + icrc::LEN
+            && (usize::from(udp_len) + bth == end + UDP_LEN
+                || self.bth.opcode() == Opcode::NACK.code())
+    }
+
+    /// Whether an IP header in front says less than the UDP header, as after a switch has trimmed it.
+    pub fn is_shortened(&self) -> bool {
+        let Bounds { outer, ip, bth, end, udp_len, .. } = self.bounds;
+        let head = self.frame.parts()[0];
+        let outer_end = || {
+            outer
+                + net::IPV6_LEN
+                + usize::from(u16::from_be_bytes([head[outer + 4], head[outer + 5]]))
+        };
+        let end = if outer < ip { end.min(outer_end()) } else { end };
+        usize::from(udp_len) + bth > end + UDP_LEN && self.bth.opcode() != Opcode::NACK.code()
+    }
+
+    /// Its UDP header's length field.
+    pub fn udp_len(&self) -> u16 {
+        self.bounds.udp_len
+    }
+
+    /// Its outer header, if it came in SRv6.
+    pub fn tunnel(&self) -> Option<Tunnel> {
+        let outer = &mut &self.frame.parts()[0][self.bounds.outer..self.bounds.ip];
+        net::read_tunnel(outer).ok().map(|(tunnel, ..)| tunnel)
+    }
+
+    /// Reads it as a trimmed packet, without any regard to its lengths.
+    pub fn trimmed(&self) -> Trimmed {
+        // What follows the IP packet is Ethernet's padding.
+        let [head, _] = self.frame.parts();
+        let rest = head.get(self.bounds.bth + BTH_LEN..self.bounds.end.min(head.len()));
+        let meth = Meth::read_from_prefix(rest.unwrap_or_default()).ok();
+        let tseth = meth
+            .filter(|_| self.bth.timestamped())
+            .and_then(|(_, rest)| Tseth::read_from_prefix(rest).ok().map(|(tseth, _)| tseth));
+        let (meth, tseth) = (meth.map(|(meth, _)| meth), tseth.unwrap_or_default());
+        Trimmed { bth: self.bth, meth, tseth, udp_len: self.bounds.udp_len }
     }
 
     /// Whether the frame holds all the bytes that its headers promise.
@@ -92,7 +158,7 @@ impl<'a> Datagram<'a> {
     /// Whether the datagram is whole and its ICRC is right.
     #[inline]
     pub fn icrc_ok(&self) -> bool {
-        if !self.is_whole() {
+        if !self.is_whole() || !self.has_sound_lengths() {
             return false;
         }
         let Bounds { ip, bth, end, .. } = self.bounds;
@@ -111,6 +177,9 @@ impl<'a> Datagram<'a> {
     pub fn headers(&self) -> Result<(Headers, std::ops::Range<usize>), ParseError> {
         if self.bth.version() != 0 {
             return Err(ParseError::BadVersion);
+        }
+        if !self.has_sound_lengths() {
+            return Err(ParseError::BadLength);
         }
         let opcode = Opcode::from_code(self.bth.opcode()).ok_or(ParseError::BadOpcode)?;
         let [head, _] = self.frame.parts();

@@ -1,0 +1,230 @@
+//! One of a device's interfaces, with its datapath, its addresses and its next hops.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use xroce_ebpf::Selector;
+use xroce_transport::wire::{MRC_PORT, ROCE_PORT};
+use xroce_transport::{Gid, Mac, Mtu, PortId};
+
+use super::{DeviceConfig, LOOPBACK_INDEX, LOOPBACK_MAC};
+use crate::datapath::{Opened, Steering, Target, packet_error};
+use crate::host::claims::{self, Claim};
+use crate::host::{Dcb, Dcbx, Driver, GidTable, HardwarePauses, Interface, LldpPort, NextHop};
+use crate::host::{Routes, classes};
+use crate::link::packet::PacketLink;
+use crate::link::wire::Wire;
+use crate::{DatapathInfo, Engine, Error, PortConfig};
+
+/// A switch answers a new LLDP neighbour within a second or two.
+const DCBX_TIMEOUT: Duration = Duration::from_secs(4);
+
+/// An interface of a [`Device`](super::Device). Only MRC uses more than one at once.
+pub struct Plane {
+    pub(super) id: PortId,
+    steering: Option<Steering>,
+    info: DatapathInfo,
+    interface: Interface,
+    /// The interface that carries the frames, as it was when the device was opened.
+    pub(super) port: Interface,
+    driver: Driver,
+    gids: GidTable,
+    /// The next hop of every source and destination that has had a path.
+    hops: HashMap<(IpAddr, IpAddr), NextHop>,
+    pub(super) lldp: Option<LldpPort>,
+    pub(super) pauses_at_start: HardwarePauses,
+    /// The right to answer endpoint operations here.
+    answering: Option<Claim>,
+}
+
+/// The frames of QPs in a block, on a VLAN.
+pub(super) fn selector(config: &DeviceConfig, vlan: Option<u16>, qpn_block: u8) -> Selector {
+    let other_port = if config.udp_port == ROCE_PORT { MRC_PORT } else { config.udp_port };
+    Selector::Roce { vlan, qpn_block, other_port }
+}
+
+impl Plane {
+    /// Attaches to an interface, and makes it the engine's next port.
+    pub(super) fn open(
+        name: &str,
+        (config, qpn_block): (&DeviceConfig, u8),
+        engine: &mut Engine,
+    ) -> Result<(Self, Wire), Error> {
+        let interface = Interface::named(name)?;
+        let port = interface.port()?;
+        [&port, &interface].into_iter().try_for_each(Interface::check)?;
+        let gids = interface.gids()?;
+        gids.first(false).or_else(|no_ipv4| gids.first(true).map_err(|_| no_ipv4))?;
+        let mtu = Mtu::fitting(interface.mtu)
+            .ok_or_else(|| Error::MtuTooSmall(interface.name.clone()))?;
+
+        // A VLAN device whose parent is in another namespace adds and removes its tag itself.
+        let selector =
+            selector(config, interface.vlan.filter(|_| port.index != interface.index), qpn_block);
+        let (driver, dcb, own) = (Driver::of(&port.name), Dcb::of(&port.name), gids.gids());
+        let queues = classes::queues(&port, dcb.as_ref());
+        let target = Target { port: &port, driver: &driver, selector, gids: &own, mtu, queues };
+        let Opened { mut link, steering, info } = target.open(config.datapath)?;
+        let pauses = driver.is_virtual().then(|| PacketLink::for_pauses(port.index));
+        let shared = pauses.into_iter().chain([PacketLink::for_endpoint(port.index, selector)]);
+        link.shared = shared.collect::<Result<_, _>>().map_err(packet_error(&port))?;
+
+        let (id, mut settings) = (
+            engine.add_port(interface.mac, &own),
+            config.port_config(&port, &driver, dcb.as_ref()),
+        );
+        if let Selector::Roce { other_port, .. } = selector {
+            settings.other_udp_port = other_port;
+        }
+        engine.configure_port(id, settings);
+        let pauses_at_start = HardwarePauses::of(&port.name, &driver.name);
+        let (hops, lldp, answering) = (HashMap::new(), None, None);
+        Ok((
+            Self {
+                id,
+                steering,
+                info,
+                interface,
+                port,
+                driver,
+                gids,
+                hops,
+                lldp,
+                pauses_at_start,
+                answering,
+            },
+            link,
+        ))
+    }
+
+    /// The interface that it was opened on.
+    pub fn interface(&self) -> &Interface {
+        &self.interface
+    }
+
+    /// The driver of the interface that carries its frames.
+    pub fn driver(&self) -> &Driver {
+        &self.driver
+    }
+
+    /// The datapath that it got, and why not a better one.
+    pub fn datapath(&self) -> &DatapathInfo {
+        &self.info
+    }
+
+    /// Its addresses.
+    pub fn gids(&self) -> &GidTable {
+        &self.gids
+    }
+
+    /// The address that the kernel would use toward `destination` on this interface.
+    pub fn source_for(&self, destination: IpAddr) -> Result<IpAddr, Error> {
+        Routes(&self.interface).source(destination)
+    }
+
+    /// Fails, with the cause, if the interface can no longer carry traffic.
+    pub fn check(&self) -> Result<(), Error> {
+        [&self.port, &self.interface].into_iter().try_for_each(|before| {
+            Interface::with_index(before.index)
+                .map_err(|_| Error::Removed(before.name.clone()))?
+                .check()
+        })
+    }
+
+    pub(super) fn start_lldp(&mut self, mode: Dcbx, engine: &mut Engine) -> Result<(), Error> {
+        let qos = engine.port(self.id).0.qos.clone();
+        let lldp = self.lldp.insert(LldpPort::open(&self.port, mode, qos)?);
+        lldp.await_neighbour(if mode == Dcbx::Willing { DCBX_TIMEOUT } else { Duration::ZERO });
+        self.follow_switch(engine);
+        Ok(())
+    }
+
+    /// Runs LLDP, and takes the settings that it yields.
+    pub(super) fn follow_switch(&mut self, engine: &mut Engine) {
+        let Some(lldp) = &mut self.lldp else { return };
+        lldp.poll();
+        let (mut qos, (settings, _)) = (lldp.agent().qos(), engine.port(self.id));
+        if !settings.software_pause {
+            qos.pfc = settings.qos.pfc;
+        }
+        if qos != settings.qos {
+            engine.configure_port(self.id, PortConfig { qos, ..settings.clone() });
+        }
+    }
+
+    /// Every process on an interface hears its endpoint operations, and one answers. Another takes
+    /// over when that has gone.
+    pub(super) fn claim_endpoint(&mut self, engine: &mut Engine) {
+        if self.answering.is_none() {
+            self.answering = claims::endpoint(self.interface.index).ok().flatten();
+            engine.set_answering(self.id, self.answering.is_some());
+        }
+    }
+
+    pub(super) fn next_hop(
+        &mut self,
+        source: IpAddr,
+        destination: IpAddr,
+    ) -> Result<NextHop, Error> {
+        if let Some(hop) = self.hops.get(&(source, destination)) {
+            return Ok(*hop);
+        }
+        if self.gids.index_of(source).is_none() {
+            return Err(Error::ForeignSource {
+                interface: self.interface.name.clone(),
+                address: source,
+            });
+        }
+        let hop = Routes(&self.interface).resolve(source, destination)?;
+        if hop == NextHop::Loopback && !Interface::with_index(LOOPBACK_INDEX).is_ok_and(|lo| lo.up)
+        {
+            return Err(Error::Down("lo".into()));
+        }
+        self.hops.insert((source, destination), hop);
+        Ok(hop)
+    }
+
+    /// A frame's source and destination.
+    pub(super) fn macs(&self, hop: NextHop) -> (Mac, Mac) {
+        match hop {
+            NextHop::Direct(mac) | NextHop::Gateway(_, mac) => (self.interface.mac, mac),
+            NextHop::Loopback => (LOOPBACK_MAC, LOOPBACK_MAC),
+        }
+    }
+
+    /// Follows the kernel's changes. What cannot be read now stays as it was.
+    pub(super) fn follow_kernel(&mut self, engine: &mut Engine) {
+        let Ok(interface) = Interface::with_index(self.interface.index) else { return };
+        let new_mac = std::mem::replace(&mut self.interface, interface).mac != self.interface.mac;
+        self.gids = self.interface.gids().unwrap_or_else(|_| self.gids.clone());
+        let own = self.gids.gids();
+        engine.set_addresses(self.id, self.interface.mac, &own);
+        if let Some(steering) = &mut self.steering {
+            // Past the filter's 255 addresses, the old ones keep working.
+            let _ = steering.filter.set_addresses(&own.iter().map(|gid| gid.0).collect::<Vec<_>>());
+        }
+        for ((source, destination), old) in self.hops.clone() {
+            let hop = Routes(&self.interface).next_hop(source, destination).unwrap_or(old);
+            // A path keeps its port.
+            let on_the_wire = old != NextHop::Loopback && hop != NextHop::Loopback;
+            if on_the_wire && (hop != old || new_mac) {
+                self.hops.insert((source, destination), hop);
+                engine.set_next_hop(
+                    self.id,
+                    (Gid::from(source), Gid::from(destination)),
+                    self.macs(hop),
+                );
+            }
+        }
+    }
+}
+
+impl std::fmt::Debug for Plane {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Plane")
+            .field("interface", &self.interface.name)
+            .field("datapath", &self.info)
+            .finish_non_exhaustive()
+    }
+}
