@@ -20,5 +20,5 @@ mod traffic;
 
 pub use cable::{Effect, Fault};
 pub use prefix::Prefix;
-pub use scenario::{Case, Scenario};
+pub use scenario::{Case, PathProfile, Scenario};
 pub use topology::{Shape, Topology};

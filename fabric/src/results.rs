@@ -1,9 +1,9 @@
 //! What came of a case, in the simulator or in the lab. Times are in seconds, and rates are payload.
 
 use serde::Serialize;
-use xroce_nic::stat::{Part, Snapshot};
+use xroce_nic::stat::{Part, PathReport, Snapshot};
 use xroce_nic::trace::fairness;
-use xroce_nic::{Counter, CounterKind, Counters, Nanos, Rate};
+use xroce_nic::{Counter, CounterKind, Counters, Nanos, QpType, Rate};
 
 use crate::Case;
 use crate::switch::Count;
@@ -35,6 +35,14 @@ pub struct FlowResult {
     pub cnps_handled: u64,
     /// Its request packets that were sent again.
     pub retransmitted: u64,
+    /// Those of them that had arrived already.
+    pub spurious: u64,
+    /// Its packets that arrived trimmed.
+    pub trimmed: u64,
+    /// On MRC, the most packets by which one was overtaken.
+    pub reorder_depth: Option<u64>,
+    /// On MRC, the paths of its first QP.
+    pub paths: Vec<PathReport>,
     /// Its ACK timeouts.
     pub timeouts: u64,
     /// Why a QP of it failed, if one did.
@@ -47,8 +55,11 @@ pub struct FlowResult {
 pub struct GroupResult {
     /// Its name.
     pub name: String,
-    /// Their rates added up: the steady ones, where they have them.
+    /// Their rates added up: the steady ones, where they have them. If all have a count of messages
+    /// and completed it, their bytes over the time of the slowest.
     pub gbps: f64,
+    /// That time.
+    pub completion_time: Option<f64>,
     /// Jain's index over those, if there are several.
     pub fairness: Option<f64>,
 }
@@ -67,6 +78,8 @@ pub struct PortResult {
     pub peak_queue: u64,
     /// The packets that it marked.
     pub marked: u64,
+    /// The packets that it trimmed.
+    pub trimmed: u64,
     /// The frames that it dropped.
     pub dropped: u64,
     /// The PFC frames with which it stopped its neighbour.
@@ -89,6 +102,8 @@ pub struct Totals {
     pub lost_in_hosts: u64,
     /// Request packets sent again.
     pub retransmitted: u64,
+    /// Packets that switches trimmed.
+    pub trimmed: u64,
     /// Packets that switches marked.
     pub marked: u64,
     /// Marked packets that hosts received.
@@ -178,9 +193,13 @@ impl Readings {
         let group = |flows: &[FlowResult]| {
             let rates: Vec<_> =
                 flows.iter().map(|flow| flow.steady_gbps.unwrap_or(flow.gbps)).collect();
+            let slowest =
+                flows.iter().try_fold(0f64, |most, flow| Some(most.max(flow.completion_time?)));
+            let bits = flows.iter().map(|flow| 8.0 * flow.bytes as f64).sum::<f64>();
             GroupResult {
                 name: flows[0].name.clone(),
-                gbps: rates.iter().sum(),
+                gbps: slowest.map_or(rates.iter().sum(), |time| bits / time / 1e9),
+                completion_time: slowest,
                 fairness: fairness(&rates).filter(|_| rates.len() > 1),
             }
         };
@@ -218,6 +237,7 @@ impl Readings {
             bad_icrc: hosts[Counter::RxIcrcEncapsulated],
             lost_in_hosts: hosts.total(CounterKind::HostDrop) + sum(2, Count::HostDropped),
             retransmitted: hosts[Counter::TxRetransmitted],
+            trimmed: sum(2, Count::Trimmed),
             marked: sum(2, Count::Marked),
             marks_received: hosts[Counter::NpEcnMarkedRocePackets],
             cnps_sent: hosts[Counter::NpCnpSent],
@@ -252,6 +272,7 @@ impl Readings {
                         / (after.uptime - before.uptime).max(1e-9),
                     peak_queue: gauge("peak_queue_bytes") as u64,
                     marked: port.count(Count::Marked.name()),
+                    trimmed: port.count(Count::Trimmed.name()),
                     dropped: dropped(port),
                     pauses_sent: port.count(Count::TxPause.name()),
                     pauses_received: port.count(Count::RxPause.name()),
@@ -305,6 +326,15 @@ fn flow_result(case: &Case, sender: &Tally, receiver: &Tally) -> FlowResult {
         cnps_sent: both(Counter::NpCnpSent),
         cnps_handled: both(Counter::RpCnpHandled),
         retransmitted: both(Counter::TxRetransmitted),
+        spurious: both(Counter::DuplicateRequest),
+        trimmed: both(Counter::RxTrimmed),
+        reorder_depth: (flow.qp_type == QpType::Mrc).then_some(receiver.reorder_depth),
+        paths: sender
+            .evs
+            .iter()
+            .enumerate()
+            .map(|(index, ev)| PathReport::new(index, ev, !case.nic.ipv6))
+            .collect(),
         timeouts: both(Counter::LocalAckTimeoutErr),
         error: sender.error.or(receiver.error).map(|status| status.to_string()),
     }

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap, VecDeque};
 
 use xroce_nic::link::{Fill, Link};
-use xroce_nic::wire::{Frame, FrameMut, MAX_FRAME, Network};
+use xroce_nic::wire::{Frame, FrameMut, MAX_FRAME, Network, Tunnel};
 use xroce_nic::{
     Counter, Counters, Engine, NEVER, Nanos, Pacer, Path, PortId, Priorities, VerbsError,
 };
@@ -17,10 +17,12 @@ use crate::cable::Cable;
 use crate::results::{CaseResult, Readings};
 use crate::switch::{Count, Switch};
 use crate::topology::{Jack, Node};
-use crate::traffic::{Traffic, flows_by_host};
+use crate::traffic::{Defaults, Traffic, Way, flows_by_host};
 
 /// Hardware has no window, and this is wide enough to behave like it.
 const WINDOW: u32 = 512;
+/// 262 µs, as in the specification's example.
+const MRC_TIMEOUT: u8 = 8;
 /// The frames that a host's receive ring holds.
 const RING: usize = 512;
 /// How long the messages that are outstanding at the end may take: many ACK timeouts.
@@ -69,7 +71,6 @@ impl Link for Port {
     }
 
     fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {
-        self.cable.update(self.now);
         let free = self.cable.ready_at() <= self.now;
         let Some(len) =
             free.then(|| fill(Priorities::ALL, &mut FrameMut::from(&mut self.room[..]))).flatten()
@@ -132,7 +133,12 @@ impl<'a> Host<'a> {
             }
         };
         let ports = (0..topology.shape.planes).map(port).collect();
-        let traffic = Traffic::new(case, (index, flows), (WINDOW, interval), &mut engine)?;
+        let defaults = Defaults {
+            window: WINDOW,
+            base_rtt: Some(topology.base_rtt()),
+            mrc_timeout: MRC_TIMEOUT,
+        };
+        let traffic = Traffic::new(case, (index, flows), (defaults, interval), &mut engine)?;
         Ok(Self { engine, ports, traffic })
     }
 
@@ -144,9 +150,9 @@ impl<'a> Host<'a> {
         macs: &HashMap<std::net::IpAddr, Jack>,
     ) -> Vec<Path> {
         let topology = &case.topology;
-        let path = |(plane, [source, destination]): (usize, [std::net::IpAddr; 2])| {
+        let path = |Way { plane, source, destination, route }| {
             let (own, peer) = ((Node::Host(index), plane), macs[&destination]);
-            let next_hop = if topology.peer(own).0 == topology.peer(peer).0 {
+            let next_hop = if topology.peer(own).0 == topology.peer(peer).0 && route.is_none() {
                 peer
             } else {
                 topology.peer(own)
@@ -159,14 +165,20 @@ impl<'a> Host<'a> {
                 hop_limit: 64,
                 ..Network::default()
             };
-            Path::new(PortId(plane as u8), network)
+            let (path, [_, source]) =
+                (Path::new(PortId(plane as u8), network)?, topology.gids(index, plane));
+            Some(route.map_or(path, |route| path.with_tunnel(Tunnel { source, route })))
         };
-        self.traffic.addresses().into_iter().filter_map(path).collect()
+        self.traffic.ways().into_iter().filter_map(path).collect()
     }
 
     /// Does all that is due, and says when it is next due.
     fn step(&mut self, now: Nanos) -> Result<Nanos, VerbsError> {
-        self.ports.iter_mut().for_each(|port| port.now = now);
+        for (id, port) in (0..).map(PortId).zip(&mut self.ports) {
+            port.now = now;
+            port.cable.update(now);
+            self.engine.set_port_up(now, id, !port.cable.condition.down);
+        }
         while self.ports.iter().any(Port::has_frame) {
             self.engine.receive(now, &mut self.ports, 1);
         }
@@ -179,7 +191,8 @@ impl<'a> Host<'a> {
             .iter()
             .filter(|port| !port.ring.is_empty())
             .flat_map(|port| &port.intake)
-            .map(Pacer::ready_at);
+            .map(Pacer::ready_at)
+            .chain(self.ports.iter().map(|port| port.cable.next_change));
         Ok(intakes
             .fold(self.engine.deadline(now, &self.ports).min(self.traffic.deadline()), Nanos::min))
     }

@@ -72,6 +72,9 @@ pub(crate) struct Member {
     pub peers: Vec<Jack>,
     /// A leaf's plane, and its number in that.
     leaf: Option<(usize, usize)>,
+    /// A switch's tier, from 0, and its uN.
+    pub tier: usize,
+    pub usid: u16,
 }
 
 /// A fabric, cabled and numbered.
@@ -93,7 +96,7 @@ fn addresses((plane, leaf): (usize, usize), number: usize) -> [Prefix; 2] {
 impl Topology {
     /// Cables a shape that has been checked.
     pub(crate) fn new(shape: Shape) -> Self {
-        let member = |name| Member { name, peers: Vec::new(), leaf: None };
+        let member = |name| Member { name, peers: Vec::new(), leaf: None, tier: 0, usid: 0 };
         let mut this = Self {
             shape,
             hosts: (1..=shape.hosts()).map(|number| member(format!("h{number}"))).collect(),
@@ -105,9 +108,16 @@ impl Topology {
                 this.switches.len(),
                 if shape.planes > 1 { format!("p{}", plane + 1) } else { String::new() },
             );
-            for (tier, count) in [("leaf", leaves), ("spine", spines), ("core", shape.cores)] {
-                this.switches
-                    .extend((1..=count).map(|number| member(format!("{tier}{number}{suffix}"))));
+            for (tier, (kind, count)) in
+                [("leaf", leaves), ("spine", spines), ("core", shape.cores)].into_iter().enumerate()
+            {
+                // uSIDs are 1001 and so on for leaves, 2001 for spines and 3001 for cores.
+                let usid = |number| ((tier + 1) << 12 | (plane * count + number)) as u16;
+                this.switches.extend((1..=count).map(|number| Member {
+                    tier,
+                    usid: usid(number),
+                    ..member(format!("{kind}{number}{suffix}"))
+                }));
             }
             for host in 0..shape.hosts() {
                 this.cable(Node::Host(host), Node::Switch(first + host / shape.hosts_per_leaf));
@@ -207,6 +217,38 @@ impl Topology {
     pub(crate) fn plane_networks(plane: usize) -> [Prefix; 2] {
         let [ipv4, ipv6]: [IpAddr; 2] = addresses((plane, 0), 0).map(|prefix| prefix.address);
         [Prefix { address: ipv4, len: 12 }, Prefix { address: ipv6, len: 32 }]
+    }
+
+    /// The switches of each shortest way between two hosts on a plane, up to `most` ways. The way
+    /// back has the same links at the same place in its list.
+    pub(crate) fn ways(&self, [from, to]: [usize; 2], plane: usize, most: usize) -> Vec<Vec<Node>> {
+        let above = |node: Node, nth: usize| {
+            let tier = self.member(node).tier;
+            let peers = self.member(node).peers.iter().map(|(peer, _)| *peer);
+            peers.filter(|peer| self.member(*peer).tier > tier).nth(nth)
+        };
+        let leaves = [from, to].map(|host| self.peer((Node::Host(host), plane)).0);
+        let way = |nth: usize| {
+            let (mut up, mut down, mut rest) = (vec![leaves[0]], vec![leaves[1]], nth);
+            for choices in [self.shape.spines, self.shape.cores / self.shape.spines.max(1)] {
+                if up.last() != down.last() {
+                    up.push(above(*up.last()?, rest % choices)?);
+                    down.push(above(*down.last()?, rest % choices)?);
+                    rest /= choices;
+                }
+            }
+            up.extend(down.into_iter().rev().skip(1));
+            (rest == 0).then_some(up)
+        };
+        (0..most).map_while(way).collect()
+    }
+
+    /// The round trip without load of a full packet and its answer, on the longest way.
+    pub(crate) fn base_rtt(&self) -> Nanos {
+        const HEADERS_BOTH_WAYS: usize = 240;
+        let Shape { spines, cores, rate, uplink_rate, delay, mtu, .. } = self.shape;
+        let link = |rate: Rate| 2 * delay + rate.time_for((mtu.bytes() + HEADERS_BOTH_WAYS) as u64);
+        2 * link(rate) + 2 * (u64::from(spines > 0) + u64::from(cores > 0)) * link(uplink_rate)
     }
 
     /// Every switch's shortest routes to every other leaf, over the links that are `up`.

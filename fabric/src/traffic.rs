@@ -5,11 +5,14 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use xroce_nic::trace::Trace;
-use xroce_nic::wire::{Network, Vlan};
+use xroce_nic::wire::{Network, UsidPath, Vlan};
 use xroce_nic::{
     Access, Class, Counters, CqId, Data, Engine, NEVER, Nanos, Operation, Path, PortId,
 };
-use xroce_nic::{Psn, QpConfig, QpType, Qpn, ReceiveParams, Region, Remote, RemoteAddress};
+use xroce_nic::{
+    EvProfile, EvStatus, MrcParams, Psn, QpConfig, QpType, Qpn, ReceiveParams, Region, Remote,
+    RemoteAddress,
+};
 use xroce_nic::{SendParams, SendRequest, Status, Transition, VerbsError};
 
 use crate::scenario::{Case, Flow, Verb};
@@ -18,6 +21,25 @@ use crate::switch::mix;
 const RECEIVES: usize = 64;
 /// Enough for short messages to fill a link.
 const MAX_DEPTH: usize = 256;
+
+/// What differs between virtual time and real time.
+#[derive(Clone, Copy, Debug)]
+pub struct Defaults {
+    /// The packets in flight to a peer.
+    pub window: u32,
+    /// The base round trip, unless it is to be measured.
+    pub base_rtt: Option<Nanos>,
+    pub mrc_timeout: u8,
+}
+
+/// A way that an end needs to its peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Way {
+    pub plane: usize,
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub route: Option<UsidPath>,
+}
 
 /// What one end of a flow tells the other.
 #[derive(Clone, Debug)]
@@ -37,6 +59,9 @@ pub struct Tally {
     /// When its last message completed, if it has a count of them.
     pub finished: Option<Nanos>,
     pub error: Option<Status>,
+    /// On MRC, its first QP's EVs at the end, and the deepest reordering over all.
+    pub evs: Vec<EvStatus>,
+    pub reorder_depth: u64,
 }
 
 #[derive(Debug)]
@@ -57,7 +82,7 @@ pub struct Traffic<'a> {
     host: usize,
     cq: CqId,
     region: Region,
-    window: u32,
+    defaults: Defaults,
     ends: Vec<End>,
     /// When ends may next post, if no completion comes first.
     timers: BTreeSet<(Nanos, usize)>,
@@ -78,14 +103,14 @@ pub fn flows_by_host(case: &Case) -> Vec<Vec<usize>> {
 }
 
 impl<'a> Traffic<'a> {
-    /// Makes a host's QPs for `flows`. `window` applies unless the scenario gives one.
+    /// Makes a host's QPs for `flows`. `defaults` apply where the scenario is silent.
     pub fn new(
         case: &'a Case,
         (host, flows): (usize, &[usize]),
-        (window, interval): (u32, Option<Nanos>),
+        (defaults, interval): (Defaults, Option<Nanos>),
         engine: &mut Engine,
     ) -> Result<Self, VerbsError> {
-        let window = case.nic.window.unwrap_or(window);
+        let window = case.nic.window.unwrap_or(defaults.window);
         // Twice the window keeps a QP busy, and soon drains when its flow stops.
         let depth = |flow: &Flow| {
             (2 * window as usize)
@@ -108,7 +133,7 @@ impl<'a> Traffic<'a> {
             host,
             cq,
             region,
-            window,
+            defaults: Defaults { window, ..defaults },
             ends: Vec::new(),
             timers: BTreeSet::new(),
             outstanding: 0,
@@ -117,12 +142,12 @@ impl<'a> Traffic<'a> {
         };
         for (&index, flow) in flows.iter().zip(all()) {
             let tally = Tally { flow: index, receives: flow.to == host, ..Tally::default() };
-            let mut config = QpConfig::new(QpType::Rc, pd, cq);
+            let mut config = QpConfig::new(flow.qp_type, pd, cq);
             config.send_depth =
                 if tally.receives == (flow.verb == Verb::Read) { depth(flow) } else { 0 };
             config.receive_depth =
                 if tally.receives && flow.verb == Verb::Send { RECEIVES } else { 0 };
-            config.congestion = case.nic.congestion;
+            config.congestion = case.nic.congestion.unwrap_or(config.congestion);
             let qps =
                 (0..flow.qps).map(|_| engine.create_qp(config)).collect::<Result<Vec<_>, _>>()?;
             for (nth, qp) in qps.iter().enumerate() {
@@ -150,62 +175,95 @@ impl<'a> Traffic<'a> {
         })
     }
 
-    /// For each of its ends: the plane, its own address and the peer's.
-    pub fn addresses(&self) -> Vec<(usize, [IpAddr; 2])> {
-        let address = |host, plane| {
-            self.case.topology.addresses(host, plane)[usize::from(self.case.nic.ipv6)].address
-        };
-        let flows = self.ends.iter().map(|end| &self.case.flows[end.tally.flow]);
-        flows
-            .map(|flow| {
-                (
-                    flow.plane,
-                    [self.host, flow.from + flow.to - self.host]
-                        .map(|host| address(host, flow.plane)),
-                )
-            })
-            .collect()
+    fn hosts(&self, flow: &Flow) -> [usize; 2] {
+        [self.host, flow.from + flow.to - self.host]
     }
 
-    /// Connects its QPs. `paths` gives the way for each of [`addresses`](Self::addresses).
+    /// The ways that its ends need, one for each plane of each.
+    pub fn ways(&self) -> Vec<Way> {
+        let case = self.case;
+        let of_flow = |flow: &Flow| {
+            let (hosts, planes) = (self.hosts(flow), flow.planes.clone());
+            let profile = case.profile(hosts, planes.clone());
+            (0..).zip(planes).map(move |(index, plane)| {
+                let [source, destination] = hosts.map(|host| {
+                    case.topology.addresses(host, plane)[usize::from(case.nic.ipv6)].address
+                });
+                Way {
+                    plane,
+                    source,
+                    destination,
+                    route: profile.as_ref().and_then(|profile| profile.route_back(index, 0)),
+                }
+            })
+        };
+        self.ends.iter().flat_map(|end| of_flow(&case.flows[end.tally.flow])).collect()
+    }
+
+    /// Connects an end's `nth` QP, given a path on each of its planes.
+    fn connect_qp(
+        &self,
+        (end, nth): (&End, usize),
+        (planes, profile): (&[Path], Option<&EvProfile>),
+        peer: Qpn,
+        engine: &mut Engine,
+    ) -> Result<(), VerbsError> {
+        let (case, nic, qp) = (self.case, &self.case.nic, end.qps[nth]);
+        let (flow, receives) = (&case.flows[end.tally.flow], end.tally.receives);
+        // Both ends draw the same entropy and PSNs from the seed.
+        let random = mix(case.seed_of(b'f', end.tally.flow), nth as u64);
+        let psn = |receives: bool| Psn::new(mix(random, receives.into()) as u32);
+        let dress = |way: &Path| {
+            let vlan = flow.class.pcp.map(|pcp| Vlan { id: 0, pcp });
+            let network =
+                Network { vlan, traffic_class: flow.class.traffic_class, ..*way.network() };
+            let path = Path::new(way.port(), network)
+                .unwrap_or(*way)
+                .with_flow(xroce_nic::Flow::from_label(random as u32));
+            way.tunnel().map_or(path, |tunnel| path.with_tunnel(*tunnel))
+        };
+        let (mut path, mut send) = (dress(&planes[0]), SendParams::new(psn(receives)));
+        if flow.qp_type == QpType::Mrc {
+            let mut params = MrcParams::default();
+            (params.config, params.profile) = (nic.mrc, profile.cloned());
+            params.config.base_rtt = nic.mrc.base_rtt.or(self.defaults.base_rtt);
+            params.more_planes = planes[1..].iter().map(dress).collect();
+            engine.set_mrc(qp, params)?;
+            send.timeout = self.defaults.mrc_timeout;
+        } else if let Some(evs) = profile.map(EvProfile::evs) {
+            // RC QPs are pinned to the paths in turn.
+            path = evs[(end.tally.flow * flow.qps + nth) % evs.len()].steer(&path);
+        }
+        let mut receive = ReceiveParams::new(
+            case.topology.shape.mtu,
+            Some(Remote { path, qpn: peer, psn: psn(!receives) }),
+        );
+        receive.ack_class = nic.ack_dscp.map(|dscp| Class {
+            traffic_class: dscp << 2 | flow.class.traffic_class & 3,
+            pcp: None,
+        });
+        (receive.max_dest_rd_atomic, send.max_rd_atomic) = (64, 64);
+        (send.window, send.timeout) = (self.defaults.window, nic.timeout.unwrap_or(send.timeout));
+        engine.connect(qp, Access::all(), receive, send)
+    }
+
+    /// Connects its QPs. `paths` has one for each of its [`ways`](Self::ways).
     pub fn connect<'b>(
         &mut self,
-        paths: &[Path],
+        mut paths: &[Path],
         offer: impl Fn((usize, bool)) -> &'b Offer,
         engine: &mut Engine,
     ) -> Result<(), VerbsError> {
-        let (case, nic) = (self.case, &self.case.nic);
-        for (index, (end, way)) in self.ends.iter_mut().zip(paths).enumerate() {
+        for index in 0..self.ends.len() {
+            let end = &self.ends[index];
             let (flow, theirs) =
-                (&case.flows[end.tally.flow], offer((end.tally.flow, !end.tally.receives)));
-            for (nth, (ours, qpn)) in end.qps.iter().zip(theirs.qps.iter().copied()).enumerate() {
-                // Both ends draw the same entropy and PSNs from the seed.
-                let random = mix(case.seed_of(b'f', end.tally.flow), nth as u64);
-                let (entropy, psn) =
-                    (xroce_nic::Flow::from_label(random as u32), |receives: bool| {
-                        Psn::new(mix(random, receives.into()) as u32)
-                    });
-                let network = Network {
-                    vlan: flow.class.pcp.map(|pcp| Vlan { id: 0, pcp }),
-                    traffic_class: flow.class.traffic_class,
-                    flow_label: entropy.label,
-                    source_port: entropy.source_port,
-                    ..*way.network()
-                };
-                let path = Path::new(way.port(), network).unwrap_or(*way);
-                let mut receive = ReceiveParams::new(
-                    case.topology.shape.mtu,
-                    Some(Remote { path, qpn, psn: psn(!end.tally.receives) }),
-                );
-                receive.ack_class = nic.ack_dscp.map(|dscp| Class {
-                    traffic_class: dscp << 2 | flow.class.traffic_class & 3,
-                    pcp: None,
-                });
-                receive.max_dest_rd_atomic = 64;
-                let mut send = SendParams::new(psn(end.tally.receives));
-                (send.window, send.timeout, send.max_rd_atomic) = (self.window, nic.timeout, 64);
-                engine.connect(*ours, Access::all(), receive, send)?;
+                (&self.case.flows[end.tally.flow], offer((end.tally.flow, !end.tally.receives)));
+            let planes = paths.split_off(..flow.planes.len()).ok_or(VerbsError::Unknown("path"))?;
+            let profile = self.case.profile(self.hosts(flow), flow.planes.clone());
+            for (nth, peer) in theirs.qps.iter().enumerate() {
+                self.connect_qp((end, nth), (planes, profile.as_ref()), *peer, engine)?;
             }
+            let end = &mut self.ends[index];
             if !end.free.is_empty() {
                 self.timers.insert((flow.start, index));
                 end.operation = Some(match flow.verb {
@@ -347,6 +405,12 @@ impl<'a> Traffic<'a> {
     /// Returns its tallies, and its trace with a header line.
     pub fn finish(mut self, engine: &Engine) -> (Vec<Tally>, Vec<u8>) {
         self.sample(2, engine);
+        for End { qps, tally, .. } in &mut self.ends {
+            for status in qps.iter().rev().filter_map(|qp| engine.mrc_status(*qp).ok()?) {
+                (tally.evs, tally.reorder_depth) =
+                    (status.evs, tally.reorder_depth.max(status.reorder_depth));
+            }
+        }
         (
             self.ends.into_iter().map(|end| end.tally).collect(),
             self.trace.map_or(Vec::new(), |(trace, ..)| trace.into_inner()),

@@ -3,16 +3,17 @@
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use nix::sched::{CloneFlags, unshare};
 use xroce_nic::host::namespace;
+use xroce_nic::wire::UsidPath;
 use xroce_nic::{LinkHints, Mtu, stat};
 
-use super::journal::{folder, start_time};
+use super::journal::{folder, lock, start_time};
 use super::{Lab, LabError};
 use crate::Topology;
 use crate::topology::Node;
@@ -32,9 +33,17 @@ pub fn ip() -> Command {
 
 /// Runs lines of `ip` commands in this thread's namespace.
 pub fn run_ip(lines: &str) -> Result<(), LabError> {
+    run_ip_with(lines, Stdio::null())
+}
+
+fn run_ip_with(lines: &str, stdout: Stdio) -> Result<(), LabError> {
     let run = || {
-        let mut child =
-            ip().args(["-batch", "-"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let mut child = ip()
+            .args(["-batch", "-"])
+            .stdin(Stdio::piped())
+            .stdout(stdout)
+            .stderr(Stdio::piped())
+            .spawn()?;
         // If it stops reading, it has failed, and says why.
         let _ = child.stdin.take().map(|mut input| input.write_all(lines.as_bytes()));
         let output = child.wait_with_output()?;
@@ -50,6 +59,11 @@ impl Lab {
         for node in self.case.topology.nodes() {
             let made = thread::scope(|scope| scope.spawn(|| self.add_namespace(node)).join());
             made.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        }
+        for host in 0..self.case.topology.hosts.len() {
+            let text = self.case.profile_text(host).map_err(io::Error::other);
+            text.and_then(|text| fs::write(self.profile_file(host), text))
+                .map_err(LabError::os("write a host's path profile"))?;
         }
         run_ip(&self.links())?;
         for node in self.case.topology.nodes() {
@@ -101,12 +115,18 @@ impl Lab {
             // A kernel without IPv6 has neither.
             let _ = fs::write(format!("/proc/sys/net/ipv6/conf/default/{setting}"), value);
         }
-        run_ip(&format!("netns attach {name} {}\nlink set lo up\n", nix::unistd::gettid()))
+        // `ip` holds the lock as its output, so `down` waits for it even if this process is killed.
+        let lines = format!("netns attach {name} {}\nlink set lo up\n", nix::unistd::gettid());
+        run_ip_with(&lines, lock(&self.name).map_err(LabError::os("lock the lab's folder"))?.into())
+    }
+
+    fn profile_file(&self, host: usize) -> PathBuf {
+        folder(&self.name).join(format!("{}.toml", self.case.topology.hosts[host].name))
     }
 
     fn links(&self) -> String {
         let topology = &self.case.topology;
-        let mtu = (topology.shape.mtu.bytes() + Mtu::OVERHEAD).max(1500);
+        let mtu = (topology.shape.mtu.bytes() + Mtu::OVERHEAD + UsidPath::MAX_OVERHEAD).max(1500);
         let end = |jack| {
             // The switch cannot cut a segment that is longer than the MTU.
             format!(
@@ -138,7 +158,7 @@ impl Lab {
             };
             lines += &format!(
                 "link set dev {name} alias \"{:.255}\"\n",
-                LinkHints::alias(&self.case.nic.port)
+                LinkHints::alias(&self.case.nic.port, &self.profile_file(host).to_string_lossy())
             );
             for (version, gateway) in gateways.iter().enumerate().take(1 + usize::from(has_ipv6)) {
                 let (address, network) = (
@@ -149,6 +169,14 @@ impl Lab {
                     "address add {address} dev {name}\nroute add {network} via {} dev {name}\n",
                     gateway.address
                 );
+                if gateway.address.is_ipv6() {
+                    let block = self.case.policy.usid_block;
+                    lines += &format!(
+                        "route add {block} via {} dev {name} metric {}\n",
+                        gateway.address,
+                        port + 1
+                    );
+                }
             }
         }
         lines

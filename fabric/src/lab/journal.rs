@@ -3,7 +3,7 @@
 //! Each thing is written down before it exists, together with what tells it from a later thing of
 //! the same name. So a lab can be removed after any crash, and nothing else with it.
 
-use std::fs::{self, DirBuilder};
+use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -30,6 +30,11 @@ pub struct Journal {
 
 pub fn folder(lab: &str) -> PathBuf {
     Path::new(FOLDER).join(lab)
+}
+
+/// Waits until nothing else is naming or removing a lab's namespaces.
+pub fn lock(lab: &str) -> io::Result<File> {
+    File::open(folder(lab)).and_then(|file| file.lock().map(|()| file))
 }
 
 /// The names of all labs.

@@ -169,6 +169,8 @@ impl Lab {
     /// Removes whatever is left of a lab, and nothing else. Says whether there was one.
     pub fn down(name: &str) -> Result<bool, LabError> {
         check(name)?;
+        // Without a folder there is no lock, and no lab either.
+        let _lock = journal::lock(name);
         let journal = match Journal::load(name) {
             Err(LabError::NotUp(..)) => return Ok(false),
             journal => journal?,
@@ -183,9 +185,12 @@ impl Lab {
         }
         // Every link has an end in a switch's namespace, and goes with that.
         for (name, cookie) in &journal.namespaces {
-            if namespace::within(name, namespace::cookie)
-                .is_ok_and(|found| found.is_ok_and(|found| found == *cookie))
-            {
+            let is_ours = match namespace::within(name, namespace::cookie) {
+                Ok(found) => found.is_ok_and(|found| found == *cookie),
+                // A crash at the wrong moment leaves a name without a namespace behind it.
+                Err(error) => error.kind() == io::ErrorKind::InvalidInput,
+            };
+            if is_ours {
                 build::run_ip(&format!("netns delete {name}\n"))?;
             }
         }

@@ -12,7 +12,7 @@ use xroce_nic::{Device, DeviceConfig, Nanos, PathConfig, Qpn};
 use super::{Lab, LabError};
 use crate::results::{CaseResult, Readings};
 use crate::topology::Node;
-use crate::traffic::{Traffic, flows_by_host};
+use crate::traffic::{Defaults, Traffic, Way, flows_by_host};
 
 /// Time for the switches to learn when their faults start.
 const LEAD: Duration = Duration::from_millis(100);
@@ -21,8 +21,10 @@ const DRAIN: Duration = Duration::from_secs(5);
 /// And the last CNPs after those.
 const LAST_FRAMES: Duration = Duration::from_millis(100);
 const GLANCE: Duration = Duration::from_millis(20);
+/// 17 ms: a process may have to wait for a core.
+const MRC_TIMEOUT: u8 = 14;
 
-/// One port of a host, with its flows.
+/// A host, with its flows.
 struct Runner<'a> {
     host: usize,
     device: Device,
@@ -66,26 +68,24 @@ impl Lab {
     fn runners(&self, interval: Option<Nanos>) -> Result<Vec<Runner<'_>>, LabError> {
         let (case, mut runners) = (&self.case, Vec::new());
         for (host, flows) in flows_by_host(case).into_iter().enumerate() {
-            for plane in 0..case.topology.shape.planes {
-                let flows: Vec<_> =
-                    flows.iter().copied().filter(|flow| case.flows[*flow].plane == plane).collect();
-                let open = || -> Result<_, xroce_nic::Error> {
-                    let (port, mut config) =
-                        (&case.nic.port, DeviceConfig::new(format!("eth{plane}")));
-                    (config.priority_map, config.dcqcn) =
-                        (Some(port.qos.map.clone()), port.dcqcn.clone());
-                    let mut device = Device::open(&config)?;
-                    let traffic = Traffic::new(
-                        case,
-                        (host, &flows),
-                        (device.window(None), interval),
-                        &mut device,
-                    )?;
-                    Ok(Runner { host, device, traffic })
+            let open = || -> Result<_, xroce_nic::Error> {
+                let (port, mut config) = (&case.nic.port, DeviceConfig::new("eth0"));
+                config.more_interfaces =
+                    (1..case.topology.shape.planes).map(|plane| format!("eth{plane}")).collect();
+                (config.priority_map, config.dcqcn) =
+                    (Some(port.qos.map.clone()), port.dcqcn.clone());
+                let mut device = Device::open(&config)?;
+                let defaults = Defaults {
+                    window: device.window(None),
+                    base_rtt: None,
+                    mrc_timeout: MRC_TIMEOUT,
                 };
-                if !flows.is_empty() {
-                    runners.push(self.within(Node::Host(host), open)??);
-                }
+                let traffic =
+                    Traffic::new(case, (host, &flows), (defaults, interval), &mut device)?;
+                Ok(Runner { host, device, traffic })
+            };
+            if !flows.is_empty() {
+                runners.push(self.within(Node::Host(host), open)??);
             }
         }
         let offers: HashMap<_, _> =
@@ -98,11 +98,14 @@ impl Lab {
                 ));
             }
             self.within(Node::Host(*host), || -> Result<_, xroce_nic::Error> {
-                let path = |(_, [_, peer]): (_, [_; 2])| {
-                    device.path(&PathConfig::between(Qpn::default(), Qpn::default(), peer))
+                let path = |way: Way| {
+                    let mut config =
+                        PathConfig::between(Qpn::default(), Qpn::default(), way.destination);
+                    (config.source, config.plane, config.route) =
+                        (Some(way.source), way.plane, way.route);
+                    device.path(&config)
                 };
-                let paths =
-                    traffic.addresses().into_iter().map(path).collect::<Result<Vec<_>, _>>()?;
+                let paths = traffic.ways().into_iter().map(path).collect::<Result<Vec<_>, _>>()?;
                 Ok(traffic.connect(&paths, |end| &offers[&end], device)?)
             })??;
         }

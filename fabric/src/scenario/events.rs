@@ -1,10 +1,10 @@
 //! Reads the `[[flow]]` and `[[fault]]` tables.
 
 use xroce_nic::units::{parse_probability, parse_size, parse_time};
-use xroce_nic::{Class, NEVER, Nanos, Rate};
+use xroce_nic::{Class, Congestion, NEVER, Nanos, QpType, Rate};
 
 use super::limits;
-use super::settings::span;
+use super::settings::{Nic, span};
 use super::tree::{Result, Table, number, truth, word};
 use crate::topology::Node;
 use crate::{Effect, Fault, Topology};
@@ -23,7 +23,8 @@ pub(crate) struct Flow {
     pub group: String,
     pub from: usize,
     pub to: usize,
-    pub plane: usize,
+    pub planes: std::ops::Range<usize>,
+    pub qp_type: QpType,
     pub verb: Verb,
     pub size: usize,
     pub qps: usize,
@@ -72,7 +73,7 @@ fn hosts(text: &str, count: usize) -> std::result::Result<Vec<usize>, String> {
 pub fn flows(
     mut table: Table,
     nth: usize,
-    (topology, duration): (&Topology, Nanos),
+    (topology, nic, duration): (&Topology, &Nic, Nanos),
     all: &mut Vec<Flow>,
 ) -> Result<()> {
     let shape = &topology.shape;
@@ -83,13 +84,18 @@ pub fn flows(
     let pairs = table.read("pattern", word([("all", false), ("pairs", true)]))?.unwrap_or(false);
     let dscp = table.read("dscp", number(0u8, 63))?.unwrap_or(26);
     let ect = table.read("ecn", truth)?.unwrap_or(true);
+    let qp_type =
+        table.read("type", word([("rc", QpType::Rc), ("mrc", QpType::Mrc)]))?.unwrap_or(QpType::Rc);
+    let sprays = qp_type == QpType::Mrc;
+    let plane = table.read("plane", number(1, shape.planes))?;
     let flow = Flow {
         group: table
             .get::<String>("name")?
             .map_or(format!("flow{nth}"), |name| name.replace(char::is_control, " ")),
         from: 0,
         to: 0,
-        plane: table.read("plane", number(1, shape.planes))?.unwrap_or(1) - 1,
+        planes: plane.map_or(0..if sprays { shape.planes } else { 1 }, |plane| plane - 1..plane),
+        qp_type,
         verb: table
             .read(
                 "operation",
@@ -116,6 +122,24 @@ pub fn flows(
         &["start", "stop"],
         "the flow must start before it stops, and before the scenario's duration is over",
     )?;
+    table.require(
+        !sprays || flow.verb == Verb::Write,
+        &["operation"],
+        "MRC can only write: use type = \"rc\"",
+    )?;
+    table.require(
+        sprays || nic.congestion != Some(Congestion::Nscc),
+        &["type"],
+        "nic.cc is nscc, which needs type = \"mrc\"",
+    )?;
+    table.require(
+        !sprays || nic.timeout <= Some(24),
+        &["type"],
+        "MRC's limit for nic.qp_timeout is 24",
+    )?;
+    if sprays {
+        nic.mrc.check_classes(dscp).map_err(|error| table.place_of(&["dscp"]).error(error))?;
+    }
     let most = limits::MEMORY / shape.hosts();
     table.require(
         (1..=most).contains(&flow.size),

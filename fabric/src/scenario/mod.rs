@@ -1,6 +1,8 @@
 //! Scenario files: a topology, its settings, its flows and its faults, in one or more cases.
 
 mod events;
+mod paths;
+mod profile;
 mod settings;
 mod tree;
 
@@ -11,6 +13,7 @@ use xroce_nic::units::parse_time;
 use xroce_nic::{NEVER, Nanos};
 
 pub(crate) use events::{Flow, Verb};
+pub use profile::PathProfile;
 pub use tree::ScenarioError;
 
 use crate::Topology;
@@ -63,7 +66,10 @@ built_in!(
     "load-balancing",
     "pfc-storm",
     "link-faults",
-    "three-tier"
+    "three-tier",
+    "mrc-fat-tree",
+    "mrc-live",
+    "mrc-planes"
 );
 
 /// A scenario as it was given: enough to read it again.
@@ -91,16 +97,15 @@ impl Source {
         {
             return Ok(Self::new(*name, *text));
         }
+        let names: Vec<_> = BUILT_IN.iter().map(|(name, _)| *name).collect();
+        Self::from_file(name, &format!("Give a file, or one of {}", names.join(", ")))
+    }
+
+    fn from_file(name: &str, advice: &str) -> Result<Self> {
         let (place, mut bytes) = (Place(name.into(), None), Vec::new());
         File::open(name)
             .and_then(|file| file.take(limits::FILE + 1).read_to_end(&mut bytes))
-            .map_err(|error| {
-                let names: Vec<_> = BUILT_IN.iter().map(|(name, _)| *name).collect();
-                place.error(format!(
-                    "cannot read it: {error}. Give a file, or one of {}",
-                    names.join(", ")
-                ))
-            })?;
+            .map_err(|error| place.error(format!("cannot read it: {error}. {advice}")))?;
         if bytes.len() as u64 > limits::FILE {
             return Err(place.error("it is larger than the limit of 1 MiB"));
         }
@@ -118,6 +123,12 @@ impl Source {
     }
 }
 
+fn read_version(top: &mut Table) -> Result<()> {
+    let newer =
+        |_| format!("this xroce reads version {FORMAT_VERSION}: a later one needs a newer xroce");
+    top.read("format_version", |text| number(1, FORMAT_VERSION)(text).map_err(newer)).map(drop)
+}
+
 /// A scenario that has been read and checked.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -133,10 +144,7 @@ impl Scenario {
     pub fn read(source: &Source) -> Result<Self> {
         let mut base = Node::from_file(&source.name, &source.text)?;
         let mut top = base.clone().into_table("")?;
-        let newer = |_| {
-            format!("this xroce reads version {FORMAT_VERSION}: a later one needs a newer xroce")
-        };
-        top.read("format_version", |text| number(1, FORMAT_VERSION)(text).map_err(newer))?;
+        read_version(&mut top)?;
         let description =
             top.get::<String>("description")?.unwrap_or_default().replace(char::is_control, " ");
         let overlays = base.remove("case").map_or(Vec::new(), Node::items);
@@ -233,7 +241,7 @@ impl Case {
         let nic = settings::nic(nic, &topology.shape, &policy)?;
         let (mut flows, mut faults) = (Vec::new(), Vec::new());
         for (nth, table) in (1..).zip(flow_tables) {
-            events::flows(table, nth, (&topology, duration), &mut flows)?;
+            events::flows(table, nth, (&topology, &nic, duration), &mut flows)?;
         }
         // A lab without flows runs until it is taken down.
         let end = if flows.is_empty() { NEVER } else { duration };
@@ -266,6 +274,7 @@ impl Case {
         let (topology, node) = (&self.topology, Member::Switch(index));
         let port = |(port, peer): (usize, &Jack)| PortSpec {
             faults: self.faults_at((node, port)),
+            usid: matches!(peer.0, Member::Switch(_)).then(|| topology.member(peer.0).usid),
             router: matches!(peer.0, Member::Switch(_)).then(|| topology.mac(*peer)),
             ..PortSpec::new(
                 topology.port_name((node, port)),
@@ -276,6 +285,8 @@ impl Case {
         let member = topology.member(node);
         SwitchSpec {
             gateways: topology.gateways(node).into_iter().flatten().collect(),
+            usid: Some(member.usid),
+            tier: member.tier,
             seed: self.seed_of(b's', index),
             live,
             ..SwitchSpec::new(

@@ -1,12 +1,12 @@
 //! Reads the `[topology]`, `[switch]` and `[nic]` tables.
 
 use xroce_nic::units::{parse_probability, parse_size, parse_time};
-use xroce_nic::{Class, Congestion, Mtu, Nanos, PortConfig, Priorities, Rate};
+use xroce_nic::{Class, Congestion, MrcConfig, Mtu, Nanos, PortConfig, Priorities, Rate};
 
 use super::limits;
 use super::tree::{Result, Table, number, truth, word};
 use crate::Shape;
-use crate::switch::{Ecn, FastCnp, Pfc, Policy, Watchdog};
+use crate::switch::{Balancing, Ecn, FastCnp, Pfc, Policy, Trimming, Watchdog};
 
 /// A time that is more than 0.
 pub fn span(text: &str) -> std::result::Result<Nanos, String> {
@@ -111,6 +111,17 @@ pub fn policy(table: &mut Table) -> Result<Policy> {
     table.set("willing", &mut policy.willing, truth)?;
     policy.ecn = table.feature("ecn", ecn)?;
     (policy.qos.pfc, policy.pfc) = table.feature("pfc", pfc)?.unwrap_or_default();
+    policy.trimming = table.feature("trimming", trimming)?;
+    table.set("usid_block", &mut policy.usid_block, str::parse)?;
+    table.set("ev_fields", &mut policy.ev_fields, |text| {
+        let widths: Option<Vec<u8>> =
+            text.split(',').map(|width| number(1, 16)(width.trim()).ok()).collect();
+        match widths.as_deref() {
+            Some(&[leaves]) => Ok([leaves, 0]),
+            Some(&[leaves, spines]) => Ok([leaves, spines]),
+            _ => Err("give the leaves' and the spines' bits, each from 1 to 16, as in [8, 4]"),
+        }
+    })?;
     policy.watchdog = table.feature("watchdog", |table| {
         let mut watchdog = Watchdog::default();
         table.set("detection", &mut watchdog.detection, span)?;
@@ -156,6 +167,7 @@ fn ecn(table: &mut Table) -> Result<Ecn> {
     let (kmin, kmax) = (table.read("kmin", parse_size)?, table.read("kmax", parse_size)?);
     table.set("pmax", &mut ecn.pmax, parse_probability)?;
     table.set("mark", &mut ecn.on_enqueue, word([("dequeue", false), ("enqueue", true)]))?;
+    table.set("last_hop", &mut ecn.last_hop, truth)?;
     table.set("drop_not_ect", &mut ecn.drop_not_ect, truth)?;
     table.finish()?;
     table.require(
@@ -165,6 +177,19 @@ fn ecn(table: &mut Table) -> Result<Ecn> {
     )?;
     table.require(kmin <= kmax, &["kmax"], "kmax is below kmin: it must be at least as large")?;
     Ok(Ecn { thresholds: kmin.zip(kmax), ..ecn })
+}
+
+fn trimming(table: &mut Table) -> Result<Trimming> {
+    let mut trimming =
+        Trimming { threshold: table.read("threshold", parse_size)?, ..Trimming::default() };
+    table.set("trimmable", &mut trimming.trimmable, |text| {
+        text.split(',')
+            .try_fold(0, |all, dscp| number(0u8, 63)(dscp.trim()).map(|dscp| all | 1 << dscp))
+    })?;
+    table.set("size", &mut trimming.size, number(62, 1024))?;
+    table.set("dscp", &mut trimming.dscp, number(0, 63))?;
+    table.set("last_hop_dscp", &mut trimming.last_hop_dscp, number(0, 63))?;
+    table.set("correct_length", &mut trimming.correct_length, truth).map(|()| trimming)
 }
 
 fn pfc(table: &mut Table) -> Result<(Priorities, Pfc)> {
@@ -184,15 +209,29 @@ fn pfc(table: &mut Table) -> Result<(Priorities, Pfc)> {
     Ok((priorities, Pfc { xoff, xon, headroom, alpha }))
 }
 
+/// What decides a packet's path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Routing {
+    Ecmp,
+    Structured,
+    Srv6,
+}
+
 /// What every host's NIC is set to.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Nic {
     pub port: PortConfig,
-    pub congestion: Congestion,
+    /// By default, each type of QP's own.
+    pub congestion: Option<Congestion>,
+    pub mrc: MrcConfig,
+    pub routing: Routing,
+    /// Under SRv6: whether packets have an SRH, and whether the last leaf takes the outer header off.
+    pub srh: bool,
+    pub decapsulate: bool,
     pub ack_dscp: Option<u8>,
     pub ipv6: bool,
     pub window: Option<u32>,
-    pub timeout: u8,
+    pub timeout: Option<u8>,
     /// How fast a simulated host empties its receive ring.
     pub receive_rate: Option<Rate>,
 }
@@ -204,16 +243,48 @@ pub fn nic(mut table: Table, shape: &Shape, policy: &Policy) -> Result<Nic> {
     table.set("priority_map", &mut port.qos.map, str::parse)?;
     table.set("pfc", &mut port.qos.pfc, str::parse)?;
     table.table_or_empty("dcqcn")?.each(|name, value| port.dcqcn.set_named(name, value))?;
+    let mut mrc = MrcConfig::default();
+    // An incast may trim a packet many times.
+    mrc.exponential_retries = 24;
+    if let Some(trimming) = policy.trimming {
+        (mrc.trimming, mrc.trimmed_dscp, mrc.last_hop_dscp) =
+            (true, trimming.dscp, trimming.last_hop_dscp);
+    }
+    table.table_or_empty("mrc")?.each(|name, value| mrc.set_named(name, value))?;
+    let structured = policy.balancing == Balancing::Structured;
+    let routing = table.read(
+        "routing",
+        word([
+            ("ecmp", Routing::Ecmp),
+            ("structured", Routing::Structured),
+            ("srv6", Routing::Srv6),
+        ]),
+    )?;
     let nic = Nic {
         port,
-        congestion: table
-            .read("cc", word([("dcqcn", Congestion::Dcqcn), ("none", Congestion::None)]))?
-            .unwrap_or(Congestion::Dcqcn),
+        congestion: table.get("cc")?,
+        mrc,
+        routing: routing.unwrap_or(if structured { Routing::Structured } else { Routing::Ecmp }),
+        srh: table.read("srh", truth)?.unwrap_or(false),
+        decapsulate: table.read("decapsulate", truth)?.unwrap_or(false),
         ack_dscp: table.read("ack_dscp", number(0, 63))?,
         ipv6: table.read("ipv6", truth)?.unwrap_or(false),
         window: table.read("window", number(1, 1 << 16))?,
-        timeout: table.read("qp_timeout", number(1, 31))?.unwrap_or(14),
+        timeout: table.read("qp_timeout", number(1, 31))?,
         receive_rate: table.get("receive_rate")?,
     };
-    table.finish().map(|()| nic)
+    table.finish()?;
+    table.require(
+        structured || nic.routing != Routing::Structured,
+        &["routing"],
+        "switches must read structured EVs: set switch.load_balancing = \"structured\"",
+    )?;
+    let [leaves, spines] = policy.ev_fields.map(u32::from);
+    let fits = shape.spines <= 1 << leaves && shape.cores <= shape.spines << spines;
+    table.require(
+        nic.routing != Routing::Structured || (fits && (nic.ipv6 || leaves + spines <= 16)),
+        &["routing"],
+        "switch.ev_fields needs bits enough for each tier's uplinks, and on IPv4 at most 16 in all",
+    )?;
+    Ok(nic)
 }

@@ -119,13 +119,33 @@ impl Source<'_> {
     }
 }
 
+/// TOML wants `true`, `false` and `0x` in lower case, and people do not.
+fn lower_literals(text: &str) -> String {
+    let (mut lowered, mut closer, mut escaped) = (String::new(), None, false);
+    for word in text.split_inclusive(|c: char| !c.is_ascii_alphanumeric()) {
+        let bare = word.trim_end_matches(|c: char| !c.is_ascii_alphanumeric());
+        let is_literal = bare.starts_with("0X")
+            || ["true", "false"].iter().any(|it| it.eq_ignore_ascii_case(bare));
+        lowered +=
+            &if is_literal && closer.is_none() { word.to_ascii_lowercase() } else { word.into() };
+        let last = word.chars().next_back().filter(|_| !(escaped && bare.is_empty()));
+        escaped = closer == Some('"') && last == Some('\\');
+        closer = match (closer, last) {
+            (None, Some('"' | '\'')) => last,
+            (None, Some('#')) => Some('\n'),
+            _ => closer.filter(|_| closer != last),
+        };
+    }
+    lowered
+}
+
 impl Node {
     pub fn from_file(name: &str, text: &str) -> Result<Self> {
         let text =
             text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n");
         let lines =
             [0].into_iter().chain(text.match_indices('\n').map(|(end, _)| end + 1)).collect();
-        Source { name, lines }.parse(&text)
+        Source { name, lines }.parse(&lower_literals(&text))
     }
 
     /// Reads `switch.ecn.kmin=100KB`. The value needs no quotes.

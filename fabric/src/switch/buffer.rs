@@ -64,10 +64,16 @@ impl Buffer {
         self.ports[port].held
     }
 
-    /// Makes room for a frame in a lossy queue that holds `depth` bytes, if it may have it.
+    /// Whether a lossy queue that holds `depth` bytes may have `len` more.
+    #[inline]
+    pub fn has_room(&self, depth: u64, len: u64) -> bool {
+        depth + len <= self.share(self.alpha) && self.used + len <= self.size
+    }
+
+    /// Takes that room, if there is any.
     #[inline]
     pub fn admit_lossy(&mut self, depth: u64, len: u64) -> bool {
-        let admitted = depth + len <= self.share(self.alpha) && self.used + len <= self.size;
+        let admitted = self.has_room(depth, len);
         self.used += if admitted { len } else { 0 };
         admitted
     }

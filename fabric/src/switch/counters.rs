@@ -35,6 +35,7 @@ counts! {
     TxBytes "tx_bytes" "Their bytes",
     Marked "ecn_marked" "Packets that the queue changed to CE",
     FastCnps "fast_cnps_sent" "CNPs that the switch sent for them",
+    Trimmed "trimmed" "Packets that the queue had no room for, and that went on without their payload",
     RxPause "rx_pause" "PFC frames received that stop the priority",
     RxPauseDuration "rx_pause_duration" "For how many microseconds it was stopped",
     TxPause "tx_pause" "PFC frames sent that stop the priority",

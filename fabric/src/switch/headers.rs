@@ -1,8 +1,8 @@
-//! What a switch reads of a frame, and the two things that it rewrites.
+//! What a switch reads of a frame, and what it rewrites.
 
 use std::net::IpAddr;
 
-use xroce_nic::wire::ROCE_PORT;
+use xroce_nic::wire::{MRC_PORT, ROCE_PORT};
 use xroce_nic::{Class, Gid, Mac, Psn};
 
 const TCP: u8 = 6;
@@ -19,8 +19,8 @@ pub struct Bth {
 #[derive(Clone, Copy, Debug)]
 pub struct Ip {
     /// Where the header starts and ends in the frame.
-    start: usize,
-    end: usize,
+    pub start: usize,
+    pub end: usize,
     pub ipv4: bool,
     pub source: Gid,
     pub destination: Gid,
@@ -90,7 +90,7 @@ impl Ip {
         let whole = !ipv4 || (header[6] & 0x3f == 0 && header[7] == 0);
         let word = |at| bytes(frame, end + at).map(u32::from_be_bytes);
         let ports = word(0).filter(|_| whole && matches!(protocol, TCP | UDP)).unwrap_or(0);
-        let bth = (protocol == UDP && ports as u16 == ROCE_PORT).then(|| {
+        let bth = (protocol == UDP && matches!(ports as u16, ROCE_PORT | MRC_PORT)).then(|| {
             Some(Bth {
                 opcode: (word(8)? >> 24) as u8,
                 qp: word(12)? & 0xff_ffff,
@@ -126,11 +126,34 @@ impl Ip {
     }
 
     pub fn mark(&self, frame: &mut [u8]) {
+        self.set_traffic_class(frame, self.traffic_class | 3);
+    }
+
+    pub fn set_traffic_class(&self, frame: &mut [u8], class: u8) {
         if self.ipv4 {
-            self.patch(frame, 1, self.traffic_class | 3)
-        } else {
-            frame[self.start + 1] |= 0x30
+            return self.patch(frame, 1, class);
         }
+        frame[self.start] = 0x60 | class >> 4;
+        frame[self.start + 1] = class << 4 | frame[self.start + 1] & 0x0f;
+    }
+
+    /// Has the header say that its packet ends with the frame.
+    pub fn fit_length(&self, frame: &mut [u8]) {
+        let [high, low] =
+            ((frame.len() - if self.ipv4 { self.start } else { self.end }) as u16).to_be_bytes();
+        if self.ipv4 {
+            self.patch(frame, 2, high);
+            self.patch(frame, 3, low);
+        } else {
+            frame[self.start + 4..self.start + 6].copy_from_slice(&[high, low]);
+        }
+    }
+
+    /// A structured EV, whose first field starts at the top bit.
+    #[inline]
+    pub fn structured_ev(&self) -> u32 {
+        let port = self.ports >> 16;
+        if self.ipv4 { port << 16 } else { self.flow_label << 16 | port }
     }
 
     /// Counts a hop. False if the packet has none left.
@@ -173,7 +196,10 @@ pub fn complete_checksum(frame: &mut [u8]) {
     let Some(segment) = frame.get_mut(ip.end..ip.end + len).filter(|_| len >= at + 2) else {
         return;
     };
-    if sum(0, &segment[at..at + 2]) == pseudo && sum(pseudo, segment) != 0 {
+    if segment[at..at + 2] != [0; 2]
+        && sum(0, &segment[at..at + 2]) == pseudo
+        && sum(pseudo, segment) != 0
+    {
         let checksum = !(sum(0, segment) as u16);
         segment[at..at + 2].copy_from_slice(&checksum.to_be_bytes());
     }

@@ -14,6 +14,7 @@ mod headers;
 mod policy;
 mod port;
 mod routes;
+mod srv6;
 mod status;
 
 use std::collections::HashMap;
@@ -22,13 +23,14 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use xroce_nic::wire::Pause;
 use xroce_nic::wire::lldp::Lldp;
-use xroce_nic::{Gid, Mac, Nanos};
+use xroce_nic::{Class, Gid, Mac, Nanos};
 
 pub use counters::Count;
 pub(crate) use headers::complete_checksum;
-pub use policy::{Balancing, Ecn, FastCnp, Pfc, Policy, PortSpec, SwitchSpec, Watchdog};
+pub use policy::{Balancing, Ecn, FastCnp, Pfc, Policy, PortSpec, SwitchSpec, Trimming, Watchdog};
 pub use routes::Route;
 pub(crate) use routes::mix;
+pub use srv6::{ADJACENCY, DECAPSULATE};
 
 use buffer::Buffer;
 use fast_cnp::Sessions;
@@ -36,6 +38,7 @@ use gateway::Gateway;
 use headers::{Headers, Ip};
 use port::{Entry, Port};
 use routes::Routes;
+use srv6::{Srv6, Step};
 
 const MAX_STATIONS: usize = 1 << 16;
 /// How long a live neighbour may take to obey a pause, since it may have to wait for a core.
@@ -61,6 +64,7 @@ pub struct Switch {
     stations: HashMap<(u16, Mac), usize>,
     gateway: Gateway,
     routes: Routes,
+    srv6: Option<Srv6>,
     sessions: Option<Sessions>,
     woken: Vec<usize>,
     rng: ChaCha8Rng,
@@ -84,7 +88,8 @@ impl Switch {
             buffer: Buffer::new(&spec.policy, in_flight),
             stations: HashMap::new(),
             gateway: Gateway::new(spec.mac, spec.gateways.clone()),
-            routes: Routes::new(&spec.policy, spec.seed),
+            routes: Routes::new(&spec.policy, (spec.seed, spec.tier)),
+            srv6: Srv6::new(spec),
             sessions: spec.policy.fast_cnp.map(Sessions::new),
             woken: (0..spec.ports.len()).collect(),
             rng: ChaCha8Rng::seed_from_u64(spec.seed),
@@ -108,6 +113,7 @@ impl Switch {
     /// Teaches it a host, which saves flooding and ARP.
     pub fn add_host(&mut self, port: usize, mac: Mac, addresses: &[Gid]) {
         self.stations.insert((0, mac), port);
+        self.ports[port].host = Some(mac);
         addresses.iter().for_each(|address| self.gateway.learn(0, *address, mac));
     }
 
@@ -152,6 +158,7 @@ impl Switch {
         port.count(origin.priority, Count::RxPackets, 1);
         port.count(origin.priority, Count::RxBytes, frame.len());
         if port.router.is_none() && headers.source.0[0] & 1 == 0 {
+            port.host = Some(headers.source);
             if self.stations.len() >= MAX_STATIONS {
                 self.stations.clear();
             }
@@ -202,6 +209,21 @@ impl Switch {
             return self.drop_unroutable(origin);
         }
         frame[6..12].copy_from_slice(&self.mac.0);
+        let step =
+            self.srv6.as_ref().map_or(Some(Step::Route(*ip)), |srv6| srv6.step(*ip, &mut frame));
+        let far_end = |port: usize| self.ports[port].router.or(self.ports[port].host);
+        match step {
+            Some(Step::Route(ip)) => self.route_by_address(now, origin, &ip, frame),
+            Some(Step::Port(port)) if let Some(mac) = far_end(port) => {
+                frame[..6].copy_from_slice(&mac.0);
+                self.enqueue(now, origin, port, frame);
+            }
+            _ => self.drop_unroutable(origin),
+        }
+    }
+
+    #[inline]
+    fn route_by_address(&mut self, now: Nanos, origin: Origin, ip: &Ip, mut frame: Vec<u8>) {
         // A routed frame may go back out by the bridged port that it came from.
         if let Some(mac) = self.gateway.neighbour(ip.destination) {
             frame[..6].copy_from_slice(&mac.0);
@@ -264,6 +286,19 @@ impl Switch {
         {
             return self.ports[index].count(priority, Count::DropWred, 1);
         }
+        let trimming = self
+            .policy
+            .trimming
+            .filter(|trimming| lossless.is_none() && frame.len() > trimming.size);
+        if let Some(trimming) = trimming
+            && (trimming.threshold.is_some_and(|most| depth + len > most)
+                || !self.buffer.has_room(depth, len))
+            && let Some(class) = self.trim(&trimming, index, &mut frame)
+        {
+            self.ports[index].count(priority, Count::Trimmed, 1);
+            let priority = self.ports[index].qos.map.priority(class);
+            return self.enqueue(now, Origin { priority, ..origin }, index, frame);
+        }
         match lossless {
             Some(group @ (port, _)) => {
                 let admitted = self.buffer.admit_lossless(group, len);
@@ -282,6 +317,23 @@ impl Switch {
         self.woken.push(index);
     }
 
+    /// Cuts a frame for a port short if it may be, and returns its new class.
+    fn trim(&self, trimming: &Trimming, port: usize, frame: &mut Vec<u8>) -> Option<Class> {
+        let headers = Headers::parse(frame)?;
+        let ip = headers.ip.filter(|ip| {
+            trimming.trimmable >> (ip.traffic_class >> 2) & 1 == 1 && ip.end <= trimming.size
+        })?;
+        let dscp =
+            if self.ports[port].router.is_some() { trimming.dscp } else { trimming.last_hop_dscp };
+        let traffic_class = dscp << 2 | ip.traffic_class & 3;
+        frame.truncate(trimming.size);
+        ip.set_traffic_class(frame, traffic_class);
+        if trimming.correct_length {
+            ip.fit_length(frame);
+        }
+        Some(Class { traffic_class, ..headers.class() })
+    }
+
     /// Has an ingress port pause what the buffer holds too much of.
     #[inline]
     fn follow_buffer(&mut self, port: usize) {
@@ -295,7 +347,9 @@ impl Switch {
     /// Throws WRED's dice for a queue of `depth` bytes.
     #[inline]
     fn is_congested(&mut self, (port, priority): (usize, usize), depth: u64) -> bool {
-        let ecn = self.policy.ecn.filter(|ecn| ecn.priorities.has(priority));
+        let ecn = self.policy.ecn.filter(|ecn| {
+            ecn.priorities.has(priority) && (ecn.last_hop || self.ports[port].router.is_some())
+        });
         let chance = ecn.map_or(0.0, |ecn| ecn.probability(depth, self.ports[port].cable.rate));
         chance > 0.0 && self.rng.random::<f64>() < chance
     }

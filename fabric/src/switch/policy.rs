@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use xroce_nic::wire::UsidBlock;
 use xroce_nic::{Class, Mac, Nanos, Priorities, Qos, Rate};
 
 use crate::{Fault, Prefix};
@@ -24,6 +25,8 @@ pub struct Ecn {
     pub on_enqueue: bool,
     /// Whether a lossy queue drops a Not-ECT packet that it would have marked.
     pub drop_not_ect: bool,
+    /// Whether ports that lead to hosts mark too. Spraying cannot avoid the congestion there.
+    pub last_hop: bool,
 }
 
 impl Default for Ecn {
@@ -34,6 +37,7 @@ impl Default for Ecn {
             pmax: 0.2,
             on_enqueue: false,
             drop_not_ect: false,
+            last_hop: true,
         }
     }
 }
@@ -108,6 +112,37 @@ impl Default for FastCnp {
     }
 }
 
+/// A packet that finds its lossy queue full loses its payload, and goes on in another class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Trimming {
+    /// The DSCPs that may be trimmed: bit n is DSCP n. By default, those below 48.
+    pub trimmable: u64,
+    /// The depth at which a queue is full for them. By default, where it would drop.
+    pub threshold: Option<u64>,
+    /// The bytes that are left of a frame.
+    pub size: usize,
+    /// The DSCP that it gets.
+    pub dscp: u8,
+    /// The one that it gets at a port that leads to a host.
+    pub last_hop_dscp: u8,
+    /// Whether the outermost IP header's length is corrected.
+    pub correct_length: bool,
+}
+
+impl Default for Trimming {
+    fn default() -> Self {
+        Self {
+            trimmable: (1 << 48) - 1,
+            threshold: None,
+            size: 160,
+            dscp: 49,
+            last_hop_dscp: 50,
+            correct_length: true,
+        }
+    }
+}
+
 /// How a switch chooses among equal paths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -127,6 +162,8 @@ pub enum Balancing {
     Spray,
     /// Each packet takes the path with the shortest queue.
     Adaptive,
+    /// A field of the packet's structured EV names the path, even one that is down.
+    Structured,
 }
 
 impl FromStr for Balancing {
@@ -141,9 +178,10 @@ impl FromStr for Balancing {
             "flowlet" => Self::Flowlet,
             "spray" => Self::Spray,
             "adaptive" => Self::Adaptive,
+            "structured" => Self::Structured,
             _ => {
                 return Err(
-                    "use ecmp, ecmp-qp, ecmp-flow-label, pinned, flowlet, spray or adaptive",
+                    "use ecmp, ecmp-qp, ecmp-flow-label, pinned, flowlet, spray, adaptive or structured",
                 );
             }
         })
@@ -168,6 +206,12 @@ pub struct Policy {
     pub watchdog: Option<Watchdog>,
     /// Its own CNPs, if it sends any.
     pub fast_cnp: Option<FastCnp>,
+    /// How it trims, if it does.
+    pub trimming: Option<Trimming>,
+    /// The block of the uSIDs.
+    pub usid_block: UsidBlock,
+    /// The widths of the fields of a structured EV: the leaves', then the spines'.
+    pub ev_fields: [u8; 2],
     /// How it chooses among paths.
     pub balancing: Balancing,
     /// The silence that ends a flowlet.
@@ -188,6 +232,9 @@ impl Default for Policy {
             pfc: Pfc::default(),
             watchdog: None,
             fast_cnp: None,
+            trimming: None,
+            usid_block: UsidBlock::default(),
+            ev_fields: [8, 8],
             balancing: Balancing::default(),
             flowlet_gap: 50_000,
             lldp: Some(1_000_000_000),
@@ -210,12 +257,14 @@ pub struct PortSpec {
     pub faults: Vec<Fault>,
     /// The router at the far end. A port without one is bridged.
     pub router: Option<Mac>,
+    /// That router's uN.
+    pub usid: Option<u16>,
 }
 
 impl PortSpec {
     /// A bridged port on a faultless link.
     pub fn new(name: impl Into<String>, rate: Rate, delay: Nanos) -> Self {
-        Self { name: name.into(), rate, delay, faults: Vec::new(), router: None }
+        Self { name: name.into(), rate, delay, faults: Vec::new(), router: None, usid: None }
     }
 }
 
@@ -233,6 +282,10 @@ pub struct SwitchSpec {
     pub ports: Vec<PortSpec>,
     /// Its settings.
     pub policy: Policy,
+    /// Its uN, if it forwards SRv6.
+    pub usid: Option<u16>,
+    /// Its tier: 0 for a leaf.
+    pub tier: usize,
     /// The seed of its hashes and its randomness.
     pub seed: u64,
     /// Whether it runs in real time, where it and its neighbours may be milliseconds late.
@@ -242,6 +295,16 @@ pub struct SwitchSpec {
 impl SwitchSpec {
     /// A switch that only bridges, in virtual time.
     pub fn new(name: impl Into<String>, mac: Mac, ports: Vec<PortSpec>, policy: Policy) -> Self {
-        Self { name: name.into(), mac, gateways: Vec::new(), ports, policy, seed: 0, live: false }
+        Self {
+            name: name.into(),
+            mac,
+            gateways: Vec::new(),
+            ports,
+            policy,
+            usid: None,
+            tier: 0,
+            seed: 0,
+            live: false,
+        }
     }
 }

@@ -30,6 +30,8 @@ pub struct Queue {
 pub struct Port {
     pub name: String,
     pub router: Option<Mac>,
+    /// The host that a bridged port last heard.
+    pub host: Option<Mac>,
     pub cable: Cable,
     pub carrier: bool,
     pub qos: Qos,
@@ -59,6 +61,7 @@ impl Port {
         Self {
             name: spec.name.clone(),
             router: spec.router,
+            host: None,
             cable: Cable::new((spec.rate, spec.delay, spec.faults.clone()), slack, seed),
             carrier: true,
             qos: policy.qos.clone(),

@@ -23,6 +23,8 @@ pub struct Routes {
     balancing: Balancing,
     /// Each switch hashes differently, or a second tier would get flows that all hash alike.
     seed: u64,
+    /// Where its field of a structured EV starts, from the top bit, and its width.
+    ev_field: (u8, u8),
     flowlet_gap: Nanos,
     /// By a flow's hash, when its flowlet ends and which of the paths it takes.
     flowlets: Vec<(Nanos, u64)>,
@@ -38,13 +40,17 @@ pub(crate) fn mix(hash: u64, word: u64) -> u64 {
 }
 
 impl Routes {
-    pub fn new(policy: &Policy, seed: u64) -> Self {
+    pub fn new(policy: &Policy, (seed, tier): (u64, usize)) -> Self {
         let flowlets =
             vec![(0, 0); if policy.balancing == Balancing::Flowlet { FLOWLETS } else { 0 }];
         Self {
             tables: Vec::new(),
             balancing: policy.balancing,
             seed,
+            ev_field: (
+                policy.ev_fields.iter().take(tier).sum(),
+                *policy.ev_fields.get(tier).unwrap_or(&0),
+            ),
             flowlet_gap: policy.flowlet_gap,
             flowlets,
         }
@@ -89,6 +95,11 @@ impl Routes {
         let destination = u128::from_be_bytes(ip.destination.0);
         let equal =
             self.tables.iter().find_map(|(mask, table)| table.get(&(destination & mask)))?;
+        if self.balancing == Balancing::Structured {
+            let (start, width) = self.ev_field;
+            let field = (u64::from(ip.structured_ev()) << start & 0xffff_ffff) >> (32 - width);
+            return equal.get((field as usize).checked_rem(equal.len())?).copied();
+        }
         let up = || equal.iter().copied().filter(|port| ports[*port].is_up());
         let depth = |port: &usize| {
             if self.balancing == Balancing::Adaptive {
@@ -100,7 +111,7 @@ impl Routes {
         let least = up().map(|port| depth(&port)).min()?;
         let choice = match self.balancing {
             Balancing::Ecmp | Balancing::EcmpQp | Balancing::EcmpFlowLabel => self.hash(ip),
-            Balancing::Pinned => ingress as u64,
+            Balancing::Pinned | Balancing::Structured => ingress as u64,
             Balancing::Spray | Balancing::Adaptive => rng.random(),
             Balancing::Flowlet => {
                 let slot = self.hash(ip) as usize % FLOWLETS;
@@ -139,7 +150,7 @@ mod tests {
                 &[],
             );
             let ip = super::super::Headers::parse(&frame).unwrap().ip.unwrap();
-            Routes::new(&Policy { balancing, ..Policy::default() }, 0).hash(&ip)
+            Routes::new(&Policy { balancing, ..Policy::default() }, (0, 0)).hash(&ip)
         };
         let sees = |balancing| {
             [(1, 0, 0), (0, 1, 0), (0, 0, 1)]

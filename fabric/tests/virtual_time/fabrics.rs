@@ -14,7 +14,7 @@ fn run_source(mut source: Source, case: &str, settings: &[&str]) -> CaseResult {
     sim::run(&scenario.cases[0], Some(scenario.cases[0].duration / 10), |_| true).unwrap()
 }
 
-fn run(name: &str, case: &str, settings: &[&str]) -> CaseResult {
+pub fn run(name: &str, case: &str, settings: &[&str]) -> CaseResult {
     run_source(Source::open(name).unwrap(), case, settings)
 }
 

@@ -8,8 +8,8 @@ const PLAIN: &str = r#"duration = "1.5 ms"
 hosts_per_leaf = 3
 rate = "100G"
 [switch]
-load_balancing = "ecmp-qp"
-ecn = { kmin = "150KB", kmax = "1 MiB", pmax = "5%" }
+load_balancing = "ecmp-qp" # don't hash the "label
+ecn = { kmin = "150KB", kmax = "1 MiB", pmax = "5%", last_hop = false }
 [nic.dcqcn]
 rpg_ai_rate = 10
 [[flow]]

@@ -2,4 +2,6 @@
 
 mod fabrics;
 mod files;
+mod mrc;
+mod profiles;
 mod switch;

@@ -1,0 +1,72 @@
+//! Path profile files.
+
+use xroce_fabric::PathProfile;
+use xroce_fabric::scenario::Source;
+use xroce_nic::stat::describe_ev;
+
+fn read(text: &str) -> Result<PathProfile, String> {
+    PathProfile::read(&Source::new("p.toml", text)).map_err(|error| error.to_string())
+}
+
+fn example() -> &'static str {
+    include_str!("../../../docs/paths.md")
+        .split("```toml")
+        .nth(1)
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap()
+}
+
+#[test]
+fn the_manuals_example_gives_each_peer_its_paths_however_it_is_typed() {
+    let windows = format!("\u{feff}{}", example().to_uppercase().replace('\n', "\r\n"));
+    for text in [example(), &windows] {
+        let paths = |peer: &str, planes| {
+            let evs = read(text)
+                .unwrap()
+                .evs(peer.parse().unwrap(), planes)
+                .map_err(|error| error.to_string());
+            evs.map(|evs| {
+                Vec::from_iter(
+                    evs.iter().map(|ev| format!("{}@{}", describe_ev(ev, true), ev.plane)),
+                )
+            })
+        };
+        assert_eq!(
+            paths("10.0.2.7", 2).unwrap(),
+            ["5f00:0:100:500:200:e001::@0", "5f00:0:100:600:200:e001::@0"]
+        );
+        let generated = paths("10.0.3.1", 2).unwrap();
+        assert_eq!(
+            [&generated[0], &generated[7]],
+            ["5f00:0:100:501:300:e001::@0", "5f00:0:100:504:300:e001::@1"]
+        );
+        assert!(paths("10.0.4.1", 1).unwrap_err().contains("no path to 10.0.4.1"));
+    }
+}
+
+#[test]
+fn a_mistake_gets_its_line_and_its_cause() {
+    for (text, expected) in [
+        ("[[path]]\nports = [1]", "a profile needs a mode"),
+        ("mode = 'ecmp'\n[[path]]\nusids = '5f00::'", "line 3: path.usids is not a known key"),
+        ("mode = 'ecmp'\n[[path]]\nports = [70000]", "line 3: path.ports: use a number"),
+        (
+            "mode = 'srv6'\n[[path]]\nusids = '10.0.0.1'",
+            "line 3: path.usids: a uSID path is an IPv6 address",
+        ),
+        ("mode = 'srv6'\n[[path]]\nplane = 2", "needs either usids, or [[path.field]]"),
+        (
+            "mode = 'structured'\n[[path]]\nfield = [{ width = 4, mask = 0xff }]",
+            "line 3: field 1 needs a width",
+        ),
+        ("mode = 'ecmp'\n[[path]]\nfield = [{ width = 17, mask = 1 }]", "an EV has 1 to 16"),
+        ("mode = 'srv6'\nblock = '5f00::/24'", "line 2: block: a uSID block is a /32"),
+        ("mode = 'srv6'\nmrc.mpr = 99", "line 2: mpr: use a number from 1 to 32"),
+        ("format_version = 2", "needs a newer xroce"),
+    ] {
+        let error = read(text).unwrap_err();
+        assert!(error.starts_with("p.toml") && error.contains(expected), "{error}");
+    }
+}
