@@ -6,8 +6,10 @@ mod decode;
 mod demo;
 mod fabric;
 mod output;
+mod paths;
 mod perftest;
 mod progress;
+mod routing;
 mod stat;
 mod table;
 
@@ -26,6 +28,7 @@ enum Tool {
     /// Two hosts on a veth pair: bandwidth and latency
     Demo,
     Decode(decode::Flags),
+    Paths(paths::Flags),
     Stat(stat::Flags),
     Dcbx(dcbx::Flags),
     Sim(fabric::sim::Flags),
@@ -36,7 +39,7 @@ enum Tool {
 fn command() -> Command {
     Tool::augment_subcommands(Command::new("xroce").subcommands(Test::ALL.map(Test::command)))
         .long_about(None)
-        .about("A software RDMA NIC: RoCEv2 benchmarks on ordinary Ethernet interfaces")
+        .about("A software RDMA NIC: RoCEv2 and MRC benchmarks on ordinary Ethernet interfaces")
         .version(env!("CARGO_PKG_VERSION"))
         .propagate_version(true)
         .subcommand_required(true)
@@ -62,6 +65,7 @@ fn run(matches: &ArgMatches) -> anyhow::Result<()> {
     match Tool::from_arg_matches(matches)? {
         Tool::Demo => demo::run(),
         Tool::Decode(flags) => decode::run(&flags),
+        Tool::Paths(flags) => paths::run(&flags),
         Tool::Stat(flags) => stat::run(&flags),
         Tool::Dcbx(flags) => dcbx::run(&flags),
         Tool::Sim(flags) => fabric::sim::run(&flags),

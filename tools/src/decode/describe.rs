@@ -6,13 +6,13 @@ use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use serde_json::{Value, json};
 use xroce_transport::wire::lldp::Lldp;
 use xroce_transport::wire::{Datagram, Extensions, Headers, Nak, Network, ParseError, Syndrome};
-use xroce_transport::wire::{Pause, Verb, rnr_delay};
+use xroce_transport::wire::{Opcode, Pause, ROCE_PORT, Verb, rnr_delay};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Icrc {
     Ok,
     Bad,
-    /// The frame is not RoCEv2, or its end was not captured.
+    /// The frame is not RoCEv2, or its end was trimmed or not captured.
     None,
 }
 
@@ -29,6 +29,7 @@ impl Icrc {
 #[derive(Debug)]
 enum Field {
     Number(u64),
+    Signed(i64),
     /// A number that people read in hexadecimal.
     Hex(u64),
     Text(String),
@@ -48,8 +49,8 @@ pub struct Description {
 }
 
 impl Description {
-    pub fn of(frame: &[u8]) -> Self {
-        match Datagram::parse(frame.into()) {
+    pub fn of(frame: &[u8], other_port: u16) -> Self {
+        match Datagram::parse_with_port(frame.into(), other_port) {
             Ok(datagram) => Self::roce(&datagram),
             Err(error) => Self::other(frame, error),
         }
@@ -59,49 +60,77 @@ impl Description {
         Self { icrc: Icrc::None, protocol, addresses, opcode: None, fields: Vec::new() }
     }
 
-    fn number(&mut self, name: &'static str, value: impl Into<u64>) {
+    pub(super) fn number(&mut self, name: &'static str, value: impl Into<u64>) {
         self.fields.push((name, Field::Number(value.into())));
     }
 
-    fn hex(&mut self, name: &'static str, value: impl Into<u64>) {
+    pub(super) fn signed(&mut self, name: &'static str, value: impl Into<i64>) {
+        self.fields.push((name, Field::Signed(value.into())));
+    }
+
+    pub(super) fn hex(&mut self, name: &'static str, value: impl Into<u64>) {
         self.fields.push((name, Field::Hex(value.into())));
     }
 
-    fn text(&mut self, name: &'static str, value: impl ToString) {
+    pub(super) fn text(&mut self, name: &'static str, value: impl ToString) {
         self.fields.push((name, Field::Text(value.to_string())));
     }
 
-    fn flag(&mut self, name: &'static str, set: bool) {
+    pub(super) fn flag(&mut self, name: &'static str, set: bool) {
         self.fields.extend(set.then_some((name, Field::Flag)));
     }
 
     fn roce(datagram: &Datagram<'_>) -> Self {
         let (network, bth) = (&datagram.network, &datagram.bth);
         let addresses = (network.source.to_string(), network.destination.to_string());
-        let mut this = Self::new("RoCEv2".into(), Some(addresses));
-        if datagram.is_whole() {
+        let mut this =
+            Self::new(if bth.is_mrc() { "MRC" } else { "RoCEv2" }.into(), Some(addresses));
+        let trimmed = super::mrc::looks_trimmed(datagram).then(|| datagram.trimmed());
+        if datagram.is_whole() && trimmed.is_none() {
             this.icrc = if datagram.icrc_ok() { Icrc::Ok } else { Icrc::Bad };
         }
         this.hex("qp", bth.dest_qp().get());
         this.number("psn", bth.psn().get());
-        match datagram.headers() {
-            Ok((headers, payload)) => {
-                this.opcode = Some(headers.opcode.to_string());
+        let name = Opcode::from_code(bth.opcode()).map(|opcode| opcode.to_string());
+        this.opcode = Some(name.unwrap_or(format!("OPCODE_{:#04x}", bth.opcode())));
+        match (trimmed, datagram.headers()) {
+            (Some(trimmed), _) => {
+                this.flag("trimmed", true);
+                trimmed.meth.iter().for_each(|meth| this.message(meth));
+                this.timestamp(&trimmed.tseth);
+            }
+            (_, Ok((headers, payload))) => {
                 this.extensions(&headers);
-                if headers.opcode.has(Extensions::PAYLOAD) && headers.opcode.verb != Verb::Cnp {
-                    this.number("payload", payload.len() as u64);
+                match headers.opcode.verb {
+                    Verb::Send | Verb::Write | Verb::ReadResponse => {
+                        this.number("payload", payload.len() as u64)
+                    }
+                    Verb::Cnp => {}
+                    verb if headers.opcode.has(Extensions::PAYLOAD) => {
+                        let read =
+                            datagram.packet().map(|packet| this.control(verb, packet.payload));
+                        if read == Ok(None) {
+                            this.text("problem", ParseError::BadLength);
+                        }
+                    }
+                    _ => {}
                 }
             }
-            Err(error) => {
-                this.opcode = Some(format!("OPCODE_{:#04x}", bth.opcode()));
-                this.text("problem", error);
-            }
+            (_, Err(error)) => this.text("problem", error),
         }
+        if trimmed.is_some() || bth.opcode() == Opcode::NACK.code() {
+            this.number("udp_len", datagram.udp_len());
+        }
+        if bth.pkey() != 0xffff {
+            this.hex("pkey", bth.pkey());
+        }
+        this.flag("retransmitted", bth.is_mrc() && bth.retransmitted());
         this.flag("ack_request", bth.ack_request());
         this.flag("solicited", bth.solicited());
         this.network(network);
+        datagram.tunnel().into_iter().for_each(|tunnel| this.tunnel(tunnel));
         this.flag("bad_ip_checksum", !datagram.ip_checksum_ok());
-        this.flag("cut_short", !datagram.is_whole());
+        this.flag("cut_short", !datagram.is_whole() && trimmed.is_none());
         this
     }
 
@@ -113,6 +142,9 @@ impl Description {
         self.number("dscp", network.traffic_class >> 2);
         self.text("ecn", ["not-ect", "ect1", "ect0", "ce"][usize::from(network.traffic_class & 3)]);
         self.number("sport", network.source_port);
+        if network.destination_port != ROCE_PORT {
+            self.number("dport", network.destination_port);
+        }
         if network.source.ipv4().is_none() {
             self.hex("flow_label", network.flow_label);
         }
@@ -122,6 +154,10 @@ impl Description {
         let Headers { opcode, deth, reth, atomic, .. } = headers;
         // 64-bit values are text, since many JSON readers round them.
         let wide = |value: u64| format!("{value:#x}");
+        if opcode.has(Extensions::METH) {
+            self.message(&headers.meth);
+            self.timestamp(&headers.tseth);
+        }
         if opcode.has(Extensions::DETH) {
             self.hex("qkey", deth.qkey());
             self.hex("src_qp", deth.source().get());
@@ -234,6 +270,7 @@ impl Description {
         let addresses = self.addresses.map(|(src, dst)| [("src", json!(src)), ("dst", json!(dst))]);
         let fields = self.fields.into_iter().map(|(name, field)| match field {
             Field::Number(value) | Field::Hex(value) => (name, json!(value)),
+            Field::Signed(value) => (name, json!(value)),
             Field::Text(text) => (name, json!(text)),
             Field::Flag => (name, json!(true)),
             Field::Nested(value) => (name, value),
@@ -260,6 +297,7 @@ impl fmt::Display for Description {
         for (name, field) in &self.fields {
             match field {
                 Field::Number(value) => write!(f, " {name}={value}"),
+                Field::Signed(value) => write!(f, " {name}={value}"),
                 Field::Hex(value) => write!(f, " {name}={value:#x}"),
                 Field::Text(text) => write_text(f, (name, text)),
                 Field::Nested(value) => {

@@ -2,6 +2,7 @@
 
 mod describe;
 mod file;
+mod mrc;
 
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
@@ -21,6 +22,9 @@ pub struct Flags {
     /// Print a JSON object for each frame
     #[arg(long)]
     json: bool,
+    /// A UDP port to read as RoCEv2 or MRC, beside 4791
+    #[arg(long, value_name = "PORT", default_value_t = xroce_nic::wire::MRC_PORT)]
+    udp_dport: u16,
 }
 
 pub fn run(flags: &Flags) -> Result<()> {
@@ -28,7 +32,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     let (mut frames, mut good, mut bad) = (0u64, 0u64, 0u64);
     let (mut first, mut written) = (None, Ok(()));
     let read = file::for_each_record(&flags.file, |record| {
-        let description = Description::of(record.bytes);
+        let description = Description::of(record.bytes, flags.udp_dport);
         frames += 1;
         good += u64::from(description.icrc == Icrc::Ok);
         bad += u64::from(description.icrc == Icrc::Bad);

@@ -76,10 +76,35 @@ fn flows(result: &CaseResult) -> String {
     table.to_string() + &more(result.flows.len(), "flows")
 }
 
+/// What only MRC flows have.
+fn spraying(result: &CaseResult) -> String {
+    let titles =
+        ["MRC flow", "from", "to", "paths in use", "trimmed", "lost", "spurious", "reorder depth"];
+    let mut table = Table::new(3, titles);
+    for flow in result.flows.iter().take(MAX_LINES) {
+        let Some(depth) = flow.reorder_depth else { continue };
+        let in_use = flow.paths.iter().filter(|path| path.is_in_use()).count();
+        let names = [
+            flow.name.clone(),
+            flow.from.clone(),
+            flow.to.clone(),
+            format!("{in_use} of {}", flow.paths.len()),
+        ];
+        let lost = flow.paths.iter().map(|path| path.losses).sum();
+        table.row(
+            names
+                .into_iter()
+                .chain([flow.trimmed, lost, flow.spurious, depth].map(|count| count.to_string())),
+        );
+    }
+    if table.is_empty() { String::new() } else { format!("{table}\n\n") }
+}
+
 /// The ports where something happened, and then the busiest.
 fn ports(result: &CaseResult) -> String {
-    let events =
-        |port: &PortResult| port.marked + port.dropped + port.pauses_sent + port.pauses_received;
+    let events = |port: &PortResult| {
+        port.marked + port.trimmed + port.dropped + port.pauses_sent + port.pauses_received
+    };
     let mut ports: Vec<_> =
         result.ports.iter().filter(|port| events(port) > 0 || port.utilisation >= 0.05).collect();
     ports.sort_by(|one, other| {
@@ -95,14 +120,16 @@ fn ports(result: &CaseResult) -> String {
             "steady use",
             "peak queue",
             "marked",
+            "trimmed",
             "dropped",
             "pauses sent",
             "received",
         ],
     );
     for port in ports.iter().take(MAX_LINES) {
-        let counts = [port.marked, port.dropped, port.pauses_sent, port.pauses_received]
-            .map(|count| count.to_string());
+        let counts =
+            [port.marked, port.trimmed, port.dropped, port.pauses_sent, port.pauses_received]
+                .map(|count| count.to_string());
         let queue = show_size(port.peak_queue.next_multiple_of(1000));
         table.row(
             [port.switch.clone(), port.port.clone(), percent(port.utilisation), queue]
@@ -129,6 +156,7 @@ pub fn case(result: &CaseResult) -> String {
         [
             "loss".into(),
             format!("{} dropped by switches", totals.dropped)
+                + &also(totals.trimmed, "trimmed")
                 + &also(totals.lost_to_faults, "lost to faults")
                 + &also(totals.bad_icrc, "with a bad ICRC")
                 + &also(totals.lost_in_hosts, "lost inside hosts")
@@ -168,7 +196,9 @@ pub fn case(result: &CaseResult) -> String {
         let fairness = group
             .fairness
             .map_or(String::new(), |index| format!(", with a Jain's index of {index:.3}"));
-        lines.row([group.name.clone(), format!("{} Gb/s{fairness}", gbps(group.gbps))]);
+        let done =
+            group.completion_time.map_or(String::new(), |at| format!("; all done in {}", time(at)));
+        lines.row([group.name.clone(), format!("{} Gb/s{fairness}{done}", gbps(group.gbps))]);
     }
     let unfinished = if result.drained {
         ""
@@ -181,7 +211,12 @@ pub fn case(result: &CaseResult) -> String {
         time(result.duration),
         time(result.settle)
     );
-    format!("\n{title}\n\n{}\n\n{}{lines}{unfinished}", flows(result), ports(result))
+    format!(
+        "\n{title}\n\n{}\n\n{}{}{lines}{unfinished}",
+        flows(result),
+        spraying(result),
+        ports(result)
+    )
 }
 
 /// The cases side by side.

@@ -5,7 +5,8 @@ use xroce_fabric::Prefix;
 use xroce_fabric::lab::Lab;
 use xroce_fabric::live::LiveSwitch;
 use xroce_fabric::scenario::Source;
-use xroce_fabric::switch::{PortSpec, SwitchSpec};
+use xroce_fabric::switch::{ADJACENCY, PortSpec, SwitchSpec};
+use xroce_nic::wire::UsidBlock;
 use xroce_nic::{Mac, Nanos, Promiscuous, Rate};
 
 use super::Choice;
@@ -28,6 +29,9 @@ pub struct Flags {
     /// Be the gateway of this network, at this address. It routes between those that it has
     #[arg(long = "gateway", value_name = "ADDRESS/LENGTH")]
     gateways: Vec<Prefix>,
+    /// Forward SRv6 with this uN, as in 5f00:0:100::/48. Its ports' uAs are e001 and so on
+    #[arg(long, value_name = "PREFIX", value_parser = locator)]
+    usid: Option<(UsidBlock, u16)>,
     /// Take ECN, PFC and the rest from the [switch] table of this scenario
     #[arg(long, value_name = "NAME|FILE")]
     scenario: Option<String>,
@@ -51,6 +55,15 @@ fn port(text: &str) -> Result<(String, Option<Rate>), xroce_nic::units::UnitErro
         Some((name, rate)) => Ok((name.into(), Some(rate.parse()?))),
         None => Ok((text.into(), None)),
     }
+}
+
+fn locator(text: &str) -> Result<(UsidBlock, u16), &'static str> {
+    let locator = text.parse::<Prefix>().ok().and_then(|prefix| {
+        let block = UsidBlock::of(prefix.address.into(), prefix.len.checked_sub(16)?)?;
+        let usid = block.usids(prefix.address.into()).next().filter(|usid| *usid < ADJACENCY)?;
+        (block.container(&[usid]) == prefix.address.into()).then_some((block, usid))
+    });
+    locator.ok_or("give a block and one uSID below e000: a /48 for F3216, or a /32 for F1616")
 }
 
 fn is_for_switch(setting: &str) -> bool {
@@ -113,6 +126,9 @@ pub fn run(flags: &Flags) -> Result<()> {
         case.policy.clone(),
     );
     (spec.gateways, spec.seed) = (flags.gateways.clone(), case.seed);
+    if let Some((block, usid)) = flags.usid {
+        (spec.policy.usid_block, spec.usid) = (block, Some(usid));
+    }
     let mut live = LiveSwitch::new(&spec, interfaces).context("cannot serve `xroce stat`")?;
     let ecn = if case.policy.ecn.is_some() { "on" } else { "off" };
     console.note(format_args!(

@@ -8,7 +8,7 @@ use xroce_nic::{Counter, CounterKind, Counters, Status};
 
 use super::driver::Driver;
 use super::peer::{Channel, Farewell, Trouble};
-use super::report::{Ending, Flow, Report};
+use super::report::{Ending, Flow, Report, Spraying};
 use super::session::Party;
 use super::settings::Settings;
 use super::workload::Failed;
@@ -110,7 +110,16 @@ fn take_leave(
         }) {
             named.remove(counter.name());
         }
-        channel.send_farewell(&Farewell { counters: Some(named), ..farewells[index].clone() });
+        let spraying =
+            parties.get(index).and_then(|party| Spraying::of(party, &driver.device, driver.now));
+        let verified = parties.get(index).map_or(0, |party| party.verified);
+        let reorder_depth = spraying.map(|spraying| spraying.reorder_depth);
+        channel.send_farewell(&Farewell {
+            counters: Some(named),
+            reorder_depth,
+            verified,
+            ..farewells[index].clone()
+        });
     }
     let counted = |farewell: &Farewell| farewell.counters.is_some();
     driver.linger(channels, (PATIENCE, false), |channel| {
@@ -148,8 +157,8 @@ pub fn conclude(
     let outcome = outcome.map_err(|error| driver.device.check().err().map_or(error, Into::into));
     let mut ours = Farewell {
         trouble: outcome.as_ref().err().map(trouble),
-        counters: None,
         roce_conflict: driver.device.roce_conflict(),
+        ..Farewell::default()
     };
     let first_culprit = culprit(channels);
     let counters = take_leave(driver, (channels, parties), &ours);
@@ -181,7 +190,24 @@ pub fn conclude(
         driver.device.priorities(),
         driver.device.set_capture(None).map(|capture| capture.finish()),
     );
-    report.end(Ending { ours: counters, theirs: sum(channels), priorities, flows, capture });
+    let spraying = |(channel, party): (&Channel, &Party)| {
+        let mut spraying = Spraying::of(party, &driver.device, driver.now)?;
+        channel.farewell.iter().for_each(|farewell| spraying.hear(farewell));
+        Some(spraying)
+    };
+    let spraying = channels.iter().zip(parties).filter_map(spraying).collect();
+    let theirs = channels.iter().filter_map(|channel| Some(channel.farewell.as_ref()?.verified));
+    let verified =
+        parties.iter().map(|party| party.verified).chain(theirs).fold(0, u64::saturating_add);
+    report.end(Ending {
+        verified,
+        ours: counters,
+        theirs: sum(channels),
+        priorities,
+        flows,
+        spraying,
+        capture,
+    });
 
     let Err(error) = outcome else { return series.map(drop) };
     let index = first_culprit.or_else(|| culprit(channels));

@@ -20,7 +20,7 @@ const RESULTS: &str = "Results";
 pub struct Flags {
     /// The server to connect to. Without it, this end is the server
     pub host: Option<String>,
-    /// The Ethernet interface or VLAN device [default: the one that the handshake uses]
+    /// The Ethernet interface or VLAN device; for MRC, one for each plane, as in eth0,eth1 [default: the one that the handshake uses]
     #[arg(short = 'd', long = "ib-dev", value_name = "INTERFACE")]
     pub device: Option<String>,
     /// The TCP port of the handshake
@@ -30,7 +30,7 @@ pub struct Flags {
     #[arg(short = 'i', long = "ib-port", value_name = "1", value_parser = value_parser!(u8).range(1..=1))]
     _device_port: Option<u8>,
 
-    /// RC, UC or UD
+    /// RC, UC, UD or MRC
     #[arg(short, long, default_value = "RC", value_name = "TYPE", value_parser = qp_type, help_heading = TRAFFIC)]
     pub connection: QpType,
     /// Bytes in a message; K, M and G are powers of 1024 [default: 65536, latency 2]
@@ -103,10 +103,10 @@ pub struct Flags {
     /// Outstanding READs or atomics on each QP
     #[arg(short, long, default_value_t = 16, value_name = "COUNT", value_parser = value_parser!(u8).range(1..=i64::from(limits::MAX_RD_ATOMIC)), help_heading = QUEUES)]
     pub outs: u8,
-    /// The ACK timeout is 4.096 µs × 2^N; 0 means none
+    /// The ACK timeout is 4.096 µs × 2^N, and 0 means none. On MRC it is 1.024 µs × 2^N
     #[arg(short = 'u', long, default_value_t = 14, value_name = "N", value_parser = value_parser!(u8).range(..=31), help_heading = QUEUES)]
     pub qp_timeout: u8,
-    /// Retries without progress before a QP fails
+    /// Retries without progress before a QP fails. On MRC, slower ones follow
     #[arg(long = "retry_count", default_value_t = 7, value_name = "COUNT", value_parser = value_parser!(u8).range(..=7), help_heading = QUEUES)]
     pub retry_count: u8,
     /// Take receives from a shared receive queue
@@ -152,12 +152,15 @@ pub struct Flags {
     /// Flow labels for the QPs in turn, which also set their UDP source ports
     #[arg(long = "flow_label", value_name = "LIST", value_delimiter = ',', value_parser = number::<u32, 0xf_ffff>, help_heading = NETWORK)]
     pub flow_labels: Vec<u32>,
-    /// UDP source ports for the QPs in turn
+    /// UDP source ports for the QPs in turn. On MRC, its EVs
     #[arg(long = "udp-sport", value_name = "LIST", value_delimiter = ',', value_parser = number::<u16, 0xffff>, help_heading = NETWORK)]
     pub source_ports: Vec<u16>,
 
-    /// Congestion control: dcqcn or none [default: dcqcn on RC]
-    #[arg(long, value_name = "NAME", value_parser = congestion, help_heading = LOSSLESS)]
+    #[command(flatten)]
+    pub routing: crate::routing::Flags,
+
+    /// Congestion control: dcqcn, nscc or none [default: dcqcn on RC, nscc on MRC]
+    #[arg(long, value_name = "NAME", help_heading = LOSSLESS)]
     pub cc: Option<Congestion>,
     /// DCQCN's variant, nvidia or paper, and parameters under NVIDIA's names, as in paper,rpg_ai_rate=10
     #[arg(long, value_name = "LIST", value_parser = |list: &str| list.parse::<DcqcnConfig>().map(|_| list.to_owned()), help_heading = LOSSLESS)]
@@ -180,7 +183,7 @@ pub struct Flags {
     /// Run LLDP: advertise, or willing to take the switch's priorities for this run
     #[arg(long, value_name = "MODE", value_parser = dcbx, help_heading = LOSSLESS)]
     pub dcbx: Option<Dcbx>,
-    /// RC packets in flight to a peer [default: half of the smaller receive ring]
+    /// RC or MRC packets in flight to a peer [default: half of the smaller receive ring]
     #[arg(long, value_name = "PACKETS", value_parser = value_parser!(u32).range(1..=i64::from(limits::MAX_WINDOW)), help_heading = LOSSLESS)]
     pub window: Option<u32>,
 
@@ -319,14 +322,6 @@ fn interval(text: &str) -> Result<Nanos, String> {
     if time >= 100_000 { Ok(time) } else { Err("the shortest is 100us".into()) }
 }
 
-fn congestion(text: &str) -> Result<Congestion, String> {
-    match &*text.to_lowercase() {
-        "dcqcn" => Ok(Congestion::Dcqcn),
-        "none" => Ok(Congestion::None),
-        _ => Err(format!("{text} is not supported: use dcqcn or none")),
-    }
-}
-
 fn dcbx(text: &str) -> Result<Dcbx, &'static str> {
     match &*text.to_lowercase() {
         "advertise" => Ok(Dcbx::Advertise),
@@ -340,9 +335,9 @@ fn mtu(text: &str) -> Result<Mtu, &'static str> {
 }
 
 fn qp_type(text: &str) -> Result<QpType, String> {
-    let mut types = [QpType::Rc, QpType::Uc, QpType::Ud].into_iter();
+    let mut types = [QpType::Rc, QpType::Uc, QpType::Ud, QpType::Mrc].into_iter();
     let found = types.find(|qp_type| qp_type.to_string().eq_ignore_ascii_case(text));
-    found.ok_or_else(|| format!("{text} is not supported: use RC, UC or UD"))
+    found.ok_or_else(|| format!("{text} is not supported: use RC, UC, UD or MRC"))
 }
 
 pub fn datapath(text: &str) -> Result<DatapathChoice, &'static str> {

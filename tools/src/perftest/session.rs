@@ -32,6 +32,8 @@ pub struct Party {
     /// This end has measured all that it will for that size, and its traffic ran to its end.
     pub measured: bool,
     pub finished: bool,
+    /// The bytes that this end has checked, over all sizes.
+    pub verified: u64,
 }
 
 pub fn run(settings: Settings, report: &mut Report) -> Result<()> {
@@ -132,6 +134,7 @@ impl Party {
             theirs: None,
             measured: false,
             finished: false,
+            verified: 0,
         };
         party.follow(driver, channel, |script| &script.before_keys)?;
         setup::connect(driver, channel, &mut party.endpoint, (&mut agreement, &party.settings))?;

@@ -1,10 +1,11 @@
 //! The flags, checked against each other, with perftest's defaults filled in.
 
-use xroce_nic::{Congestion, Flow, Mtu, Nanos, QpType, Qpn};
+use xroce_nic::{Congestion, Flow, MrcConfig, Mtu, Nanos, QpType, Qpn};
 
 use super::flags::{Atomic, Ecn, Flags, Output, RateUnit};
 use super::{Test, Verb};
 use crate::console::Usage;
+use crate::routing::Routing;
 
 pub const SECOND: Nanos = 1_000_000_000;
 pub const MEBIBYTE: f64 = (1 << 20) as f64;
@@ -35,10 +36,17 @@ pub struct Settings {
     pub rx_depth: usize,
     /// The TOS byte, if the user gave any part of it.
     pub tclass: Option<u8>,
+    pub routing: Routing,
 }
 
 impl Settings {
-    pub fn new(test: Test, flags: Flags) -> Result<Self, Usage> {
+    pub fn new(test: Test, mut flags: Flags) -> Result<Self, Usage> {
+        let sprays = flags.connection == QpType::Mrc;
+        // Bytes land in any order, so the last one does not show that a message is there.
+        flags.write_with_imm |= sprays && test.latency && test.verb == Verb::Write;
+        let planes = flags.device.as_ref().map_or(1, |list| list.split(',').count());
+        let routing =
+            Routing::new(&flags.routing, if sprays { &flags.source_ports } else { &[] }, planes)?;
         let seconds = |count: u32| Nanos::from(count) * SECOND;
         let length = match (flags.infinite, flags.duration) {
             (true, period) => Length::Endless { period: seconds(period.unwrap_or(5)) },
@@ -66,7 +74,7 @@ impl Settings {
         let parts = (flags.dscp.is_some() || flags.ecn.is_some())
             .then(|| flags.dscp.unwrap_or(0) << 2 | flags.ecn.unwrap_or(Ecn::Ect0) as u8);
         let (rx_depth, tclass) = (capped(flags.rx_depth), flags.tclass.or(parts));
-        let settings = Self { test, flags, length, size, tx_depth, rx_depth, tclass };
+        let settings = Self { test, flags, length, size, tx_depth, rx_depth, tclass, routing };
         settings.check().map_err(Usage)?;
         Ok(settings)
     }
@@ -96,12 +104,41 @@ impl Settings {
             return Err(format!("{flag} is for the {home} tools: leave it out of {}", self.test));
         }
 
+        let mrc_only =
+            self.routing.mrc_flag().or((self.planes() > 1).then_some("-d with several interfaces"));
+        let mrc_only = mrc_only.or((flags.cc == Some(Congestion::Nscc)).then_some("--cc nscc"));
+        if let Some(flag) = mrc_only.filter(|_| !self.sprays()) {
+            return Err(format!("{flag} is for MRC: give -c MRC too, or leave it out"));
+        }
+
         let fetches = matches!(verb, Verb::Read | Verb::Atomic);
         let timed = matches!(self.length, Length::Timed { .. });
         let listable = matches!(self.length, Length::Messages(..=MAX_LISTED));
         let no_window =
             matches!(self.length, Length::Timed { total, margin } if 2 * margin >= total);
         let rules = [
+            (
+                self.sprays() && verb != Verb::Write,
+                "MRC has only WRITE, whose packets each say where they go and so may land in any order. It has no SEND, READ or atomics: use write_bw or write_lat, or -c RC",
+            ),
+            (
+                self.sprays() && flags.qp_timeout > 24,
+                "on MRC the limit for -u is 24, which is 17 s",
+            ),
+            (
+                self.sprays() && !flags.flow_labels.is_empty(),
+                "on MRC each packet has its own flow label: give the EVs with --udp-sport or --profile",
+            ),
+            (
+                self.sprays() && flags.ack_dscp.or(flags.ack_pcp).is_some(),
+                "MRC's ACKs travel with its SACKs: use --mrc control_dscp=N,control_pcp=N",
+            ),
+            (
+                self.routing.chooses()
+                    && !self.sprays()
+                    && !(flags.flow_labels.is_empty() && flags.source_ports.is_empty()),
+                "a QP's path gives its entropy: leave out --flow_label and --udp-sport",
+            ),
             (
                 flags.connection == QpType::Ud && verb != Verb::Send,
                 "UD can only SEND: use send_bw or send_lat, or -c RC",
@@ -188,7 +225,7 @@ impl Settings {
             .tclass
             .filter(|tclass| tclass & 3 == 0 && self.congestion() != Congestion::None)
         {
-            warnings.push(format!("--tclass {tclass} is Not-ECT, so no switch can mark it, and DCQCN will not act. For ECT(0), use --tclass {}", tclass + 2));
+            warnings.push(format!("--tclass {tclass} is Not-ECT, so no switch can mark it for congestion control. For ECT(0), use --tclass {}", tclass + 2));
         }
         let tuned = self.flags.dcqcn.iter().any(|list| list.to_lowercase().contains("rpg_"));
         if tuned && self.congestion() != Congestion::Dcqcn {
@@ -230,15 +267,55 @@ impl Settings {
     }
 
     pub fn congestion(&self) -> Congestion {
-        self.flags.cc.unwrap_or(if self.is_reliable() {
-            Congestion::Dcqcn
-        } else {
-            Congestion::None
-        })
+        self.flags.cc.unwrap_or(self.flags.connection.congestion())
     }
 
     pub fn is_reliable(&self) -> bool {
-        self.flags.connection == QpType::Rc
+        self.flags.connection.is_reliable()
+    }
+
+    #[inline]
+    pub fn sprays(&self) -> bool {
+        self.flags.connection == QpType::Mrc
+    }
+
+    pub fn planes(&self) -> usize {
+        self.flags.device.as_ref().map_or(1, |list| list.split(',').count())
+    }
+
+    /// MRC's settings. Software needs a wider window than a NIC, and pays as much for a SACK as for
+    /// a data packet.
+    pub fn mrc(&self) -> anyhow::Result<MrcConfig> {
+        let mut config = MrcConfig::default();
+        (config.mpr, config.max_wimm) = (if self.qps() <= 64 { 32 } else { 8 }, 128);
+        config.sack_threshold = 1 << 16;
+        let mut config = self.routing.mrc(config)?;
+        // A WRITE with immediate that finds no receive is fatal.
+        config.max_wimm = config.max_wimm.min(self.receives_per_qp().min(u16::MAX.into()) as u16);
+        Ok(config)
+    }
+
+    /// The receives that are posted for each QP of MRC, in its own queue or in a shared one.
+    pub fn receives_per_qp(&self) -> usize {
+        let shared = if self.flags.use_srq { self.qps() } else { 1 };
+        self.rx_depth.min(xroce_nic::limits::MAX_DEPTH / shared)
+    }
+
+    /// The messages of a QP that each have a place of their own to land. MRC's overlap in time, so
+    /// to be checked they must not in memory.
+    pub fn slots(&self) -> usize {
+        const MEMORY: usize = 16 << 20;
+        let overlap = self.sprays() && self.flags.verify_data;
+        if overlap { (MEMORY / (self.size * self.qps())).clamp(2, 128) } else { 1 }
+    }
+
+    /// Checks data if either end asks for it.
+    pub fn agree_to_verify(&mut self, peer_asks: bool) {
+        self.flags.verify_data |= peer_asks;
+        if self.slots() > 1 {
+            self.tx_depth = self.tx_depth.min(self.slots());
+            self.flags.post_list = self.flags.post_list.min(self.tx_depth);
+        }
     }
 
     pub fn qps(&self) -> usize {
@@ -334,6 +411,8 @@ impl Settings {
         vec![
             ("the tool", self.test.to_string()),
             ("-c", flags.connection.to_string()),
+            ("the number of interfaces in -d", self.planes().to_string()),
+            ("--udp-dport", flags.routing.udp_dport.to_string()),
             ("-s", if flags.all { "all (-a)".into() } else { self.size.to_string() }),
             ("--run_infinitely", switch(flags.infinite)),
             ("-D", number(duration)),
@@ -409,7 +488,7 @@ mod tests {
             ("send_bw -a -D 2", "-a runs a count"),
             ("send_bw -D 4 -f 2", "less than half"),
             ("send_bw -m 1500", "256, 512, 1024, 2048 or 4096"),
-            ("send_bw --cc nscc", "nscc is not supported"),
+            ("send_bw --cc nscc", "--cc nscc is for MRC"),
             ("send_bw --dcqcn rpg_gd=99", "rpg_gd takes a number from 10 to 20"),
             ("send_bw --link-rate 100", "needs a unit"),
             ("send_bw --clients 2 host", "--clients is for the server"),

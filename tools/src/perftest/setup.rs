@@ -8,15 +8,18 @@ use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
 use xroce_nic::host::{Dcbx, Interface};
 use xroce_nic::wire::lldp::App;
-use xroce_nic::{Capture, Device, DeviceConfig, Error, Mtu, PathConfig, Pausing};
+use xroce_nic::{
+    Capture, Device, Error, EvProfile, MrcParams, Mtu, Path, PathConfig, Pausing, Qpn,
+};
 
 use super::diagnosis::Stop;
 use super::driver::Driver;
-use super::peer::{self, Channel, Hello, Listener, Opening, PATIENCE};
+use super::peer::{self, Channel, Hello, Listener, MrcHello, Opening, PATIENCE};
 use super::settings::Settings;
 use super::workload::Endpoint;
 use crate::console::{Console, Usage};
 use crate::output::OutputFile;
+use crate::routing;
 
 /// DSCP 0 with ECT(0).
 const DEFAULT_TCLASS: u8 = 2;
@@ -39,6 +42,8 @@ pub struct Agreement {
     address_open: bool,
     pub tclass: u8,
     pub pcp: u8,
+    /// The paths, if there is a choice of them.
+    pub evs: Option<EvProfile>,
 }
 
 /// A peer's channel, and perftest's version if the peer is perftest.
@@ -125,13 +130,15 @@ pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Door, Gree
 /// Opens the device, and finds at once whatever in the flags does not suit it.
 fn open_device(name: &str, settings: &Settings, console: Console) -> Result<Device> {
     let flags = &settings.flags;
-    let mut config = DeviceConfig::new(name);
+    let mut config = routing::device_config(name, &flags.routing);
     (config.datapath, config.link_rate, config.dcbx) =
         (flags.datapath, flags.link_rate, flags.dcbx);
     (config.priority_map, config.pfc) = (flags.priority_map.clone(), flags.pfc);
     config.dcqcn = flags.dcqcn.join(",").parse()?;
     let device = Device::open(&config)?;
     own_address(&device, settings, None)?;
+    settings.routing.clone().follow_lab(&device)?;
+    let name = &device.interface().name;
     let (mtu, lowered) = (device.mtu(), device.datapath().mtu_lowered.clone());
     match (flags.mtu, lowered) {
         (Some(asked), _) if asked <= mtu => {}
@@ -175,6 +182,22 @@ fn own_address(
     }
 }
 
+/// The RoCE MTU to offer. SRv6's headers must fit each interface too.
+fn largest_mtu(device: &Device, settings: &Settings, console: Console) -> Result<Mtu> {
+    let mut mtu = settings.flags.mtu.map_or(device.mtu(), |asked| asked.min(device.mtu()));
+    let overhead = settings.routing.overhead();
+    for Interface { name, mtu: room, .. } in device.planes().iter().map(|plane| plane.interface()) {
+        let fitting = Mtu::fitting(room.saturating_sub(overhead))
+            .ok_or_else(|| Error::MtuTooSmall(name.clone()))?;
+        if fitting < mtu {
+            let needed = mtu.bytes() + Mtu::OVERHEAD + overhead;
+            console.warn(format_args!("the RoCE MTU is lowered to {fitting}, to leave room for SRv6. For {mtu}, use `ip link set {name} mtu {needed}`"));
+            mtu = fitting;
+        }
+    }
+    Ok(mtu)
+}
+
 /// Runs the opening, and with another xroce compares and shares flags.
 pub fn agree(
     device: &Device,
@@ -182,12 +205,21 @@ pub fn agree(
     settings: &mut Settings,
     console: Console,
 ) -> Result<Agreement> {
-    let mtu = settings.flags.mtu.map_or(device.mtu(), |asked| asked.min(device.mtu()));
+    ensure!(
+        version.is_none() || !settings.sprays(),
+        Usage(
+            "the peer is stock perftest, which has no MRC: run xroce there too, or use -c RC"
+                .into()
+        )
+    );
+    settings.routing.follow_lab(device)?;
+    let mtu = largest_mtu(device, settings, console)?;
     let opening = peer::open(channel, version.as_deref(), mtu, settings)?;
     settings.fit_to(opening.mtu).into_iter().for_each(|warning| console.warn(warning));
     let handshake = channel.addresses()?.0;
     let mut address = own_address(device, settings, Some(handshake))?;
-    let hello = Hello::new(settings, device.window(None), address);
+    let mut hello = Hello::new(settings, device.window(None), address);
+    hello.mrc = settings.sprays().then_some(MrcHello::new(&settings.mrc()?, device));
     let mut tclass = settings.tclass;
     let peer = match version {
         Some(_) if settings.flags.verify_data => {
@@ -202,7 +234,10 @@ pub fn agree(
             let theirs: Hello =
                 serde_json::from_slice(&theirs).context("the peer's greeting is damaged")?;
             theirs.check(settings)?;
-            settings.flags.verify_data |= theirs.verify_data;
+            settings.agree_to_verify(theirs.verify_data);
+            if theirs.lab_srv6 {
+                settings.routing.join_srv6();
+            }
             tclass = tclass.or(theirs.tclass);
             let undecided =
                 !hello.address_chosen && (theirs.address_chosen || address != handshake);
@@ -217,7 +252,7 @@ pub fn agree(
     let advised = device.lldp().and_then(|lldp| App::roce_priority(lldp.agent().adopted_apps()));
     let (tclass, pcp) =
         (tclass.unwrap_or(DEFAULT_TCLASS), settings.flags.pcp.or(advised).unwrap_or(0));
-    Ok(Agreement { peer, opening, address, address_open, tclass, pcp })
+    Ok(Agreement { peer, opening, address, address_open, tclass, pcp, evs: None })
 }
 
 /// Makes the QPs, with first PSNs that differ from run to run.
@@ -229,6 +264,42 @@ pub fn create_endpoint(
     let mut rng =
         ChaCha8Rng::seed_from_u64(driver.device.epoch().as_nanos() as u64 + driver.device.now());
     Endpoint::new(settings, agreement.opening.page, &mut driver.device, &mut rng)
+}
+
+/// The way for the `index`th QP. An MRC QP gets all the paths, and others one each, in turn.
+fn find_path(
+    device: &mut Device,
+    (index, qp, config): (usize, Qpn, PathConfig),
+    agreement: &mut Agreement,
+    settings: &Settings,
+) -> Result<Path> {
+    if !settings.sprays() && !settings.routing.chooses() {
+        return Ok(device.path(&config)?);
+    }
+    let (peer, seed) = (config.destination, config.flow.source_port);
+    let evs = agreement
+        .evs
+        .take()
+        .map_or_else(|| settings.routing.evs(peer, settings.planes(), seed), Ok)?;
+    let evs = agreement.evs.insert(evs);
+    let Peer::Xroce(Hello { mrc: Some(theirs), .. }) = &agreement.peer else {
+        let allowed = evs.evs().iter().filter(|ev| !ev.denied).cycle();
+        let ev = allowed.copied().nth(index).context("no path is allowed")?;
+        let planes = routing::planes(device, config, &[peer], &EvProfile::new([ev])?)?;
+        return Ok(ev.steer(&planes[0]));
+    };
+    let further = theirs.planes.iter().map(|addresses| addresses[usize::from(peer.is_ipv6())]);
+    let peers: Option<Vec<_>> = [Some(peer)].into_iter().chain(further).collect();
+    let peers = peers.filter(|peers| peers.len() == settings.planes());
+    let peers = peers
+        .context("each of the peer's planes needs an address of the first one's IP version")?;
+    let mut params = MrcParams::default();
+    params.more_planes = routing::planes(device, config, &peers, evs)?;
+    let path = params.more_planes.remove(0);
+    (params.config, params.peer, params.profile) =
+        (settings.mrc()?, Some(theirs.offer()), Some(evs.clone()));
+    device.set_mrc(qp, params)?;
+    Ok(path)
 }
 
 /// Exchanges the key of each QP, and connects it.
@@ -264,7 +335,12 @@ pub fn connect(
         config.flow = settings.flow(index, connection.local.qpn, connection.remote.qpn);
         (config.source, config.traffic_class) = (Some(agreement.address), agreement.tclass);
         (config.pcp, config.hop_limit) = (agreement.pcp, settings.flags.hop_limit);
-        let path = driver.device.path(&config)?;
+        let path = find_path(
+            &mut driver.device,
+            (index, connection.local.qpn, config),
+            agreement,
+            settings,
+        )?;
         let window = match &agreement.peer {
             Peer::Xroce(Hello { window: Some(theirs @ 1..), .. }) => *theirs,
             _ => u32::MAX,

@@ -51,6 +51,7 @@ pub fn run(
         .map(|run| (run.workload.outcome(driver.now, &driver.device), run.state, run.over))
         .collect();
     for (party, (own, state, over)) in parties.iter_mut().zip(results) {
+        party.verified += own.verified;
         (party.own, party.measured, party.finished) =
             (own, over || matches!(state, State::Draining | State::Done), over);
     }

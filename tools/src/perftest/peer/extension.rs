@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
+use xroce_nic::{Device, MrcConfig, MrcOffer, Plane, PortId, Rate};
 
 use crate::console::Usage;
 use crate::perftest::settings::Settings;
@@ -24,6 +25,42 @@ pub struct Hello {
     pub address: Option<IpAddr>,
     /// The user chose that address.
     pub address_chosen: bool,
+    /// It takes the uSID paths of its lab.
+    pub lab_srv6: bool,
+    pub mrc: Option<MrcHello>,
+}
+
+/// What MRC's two ends must know of each other.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MrcHello {
+    mpr: u8,
+    dynamic_mpr: bool,
+    max_wimm: u16,
+    service_time: bool,
+    /// The bits a second of all its planes.
+    rate: Option<f64>,
+    /// Its first IPv4 and IPv6 address on each plane after the first.
+    pub planes: Vec<[Option<IpAddr>; 2]>,
+}
+
+impl MrcHello {
+    pub fn new(config: &MrcConfig, device: &Device) -> Self {
+        let MrcOffer { mpr, dynamic_mpr, max_wimm, service_time, .. } = config.offer();
+        let ports =
+            (0..device.planes().len() as u8).map(|port| device.port(PortId(port)).0.rate.bps());
+        let addresses = |plane: &Plane| [false, true].map(|ipv6| plane.gids().first(ipv6).ok());
+        let planes = device.planes()[1..].iter().map(addresses).collect();
+        Self { mpr, dynamic_mpr, max_wimm, service_time, rate: Some(ports.sum()), planes }
+    }
+
+    pub fn offer(&self) -> MrcOffer {
+        let mut offer = MrcConfig::default().offer();
+        (offer.mpr, offer.dynamic_mpr, offer.max_wimm) =
+            (self.mpr, self.dynamic_mpr, self.max_wimm);
+        (offer.service_time, offer.rate) = (self.service_time, self.rate.map(Rate::from_bps));
+        offer
+    }
 }
 
 impl Hello {
@@ -36,6 +73,8 @@ impl Hello {
             window: Some(window),
             address: Some(address),
             address_chosen: settings.flags.gid_index.is_some() || settings.flags.ipv6,
+            lab_srv6: settings.routing.flags.srv6,
+            mrc: None,
         }
     }
 
@@ -79,4 +118,8 @@ pub struct Farewell {
     pub counters: Option<BTreeMap<String, u64>>,
     /// How to free UDP port 4791 at that end, if its NIC keeps it.
     pub roce_conflict: Option<String>,
+    /// The bytes that it has checked.
+    pub verified: u64,
+    /// On MRC, the most packets by which one that it received had been overtaken.
+    pub reorder_depth: Option<u64>,
 }

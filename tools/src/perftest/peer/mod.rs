@@ -7,7 +7,7 @@ mod script;
 mod tcp;
 
 pub use channel::{Channel, GLANCE};
-pub use extension::{Farewell, Hello, Trouble};
+pub use extension::{Farewell, Hello, MrcHello, Trouble};
 pub use handshake::{Opening, PATIENCE, decode_key, encode_key, exchange_reports, greet, open};
 pub use script::{Script, Step};
 pub use tcp::{Listener, connect};

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
-use xroce_nic::{Class, Congestion, Datapath, DcqcnParam, Device, Gid, Pausing};
+use xroce_nic::{Class, Congestion, Datapath, DcqcnParam, Device, EvMode, Gid, MrcConfig, Pausing};
 
 use crate::perftest::Verb;
 use crate::perftest::settings::Settings;
@@ -34,6 +34,7 @@ impl Banner {
         banner.datapath_lines(device);
         banner.path_lines(settings, device, endpoint, agreement)?;
         banner.lossless_lines(settings, device, agreement);
+        banner.mrc_lines(settings, agreement)?;
         banner.address_lines(settings, endpoint)?;
         Ok(banner)
     }
@@ -71,8 +72,9 @@ impl Banner {
         self.settings = format!("{:20}{title}", "");
         self.info.insert("test".into(), title.replace(' ', "_").into());
 
+        let names: Vec<_> = device.planes().iter().map(|plane| &*plane.interface().name).collect();
         self.line(("Dual-port", "Dual_port"), "OFF", "");
-        self.beside(("Device", "Device"), &device.interface().name);
+        self.beside(("Device", "Device"), &names.join(","));
         self.line(("Number of qps", "Number_of_qps"), flags.qps, "");
         self.beside(("Transport type", "Transport_type"), "IB");
         self.line(("Connection type", "Connection_type"), flags.connection.to_string(), "");
@@ -110,6 +112,12 @@ impl Banner {
             (datapath, queues) => self
                 .text("Datapath", format_args!("{datapath} on {}, {queues} queues", driver.name)),
         }
+        for plane in &device.planes()[1..] {
+            self.text(
+                "",
+                format_args!("{} on {}", plane.datapath().datapath, plane.interface().name),
+            );
+        }
         for same in info.rejected.chunk_by(|one, other| one.1 == other.1) {
             let names: Vec<_> = same.iter().map(|(datapath, _)| datapath.name()).collect();
             let what = if names.len() == 3 { "AF_XDP".into() } else { names.join(", ") };
@@ -133,7 +141,9 @@ impl Banner {
         endpoint: &Endpoint,
         agreement: &Agreement,
     ) -> Result<()> {
-        let hop = device.next_hop(agreement.address, endpoint.connections[0].remote.gid.ip())?;
+        let hop = device.next_hop(
+            &endpoint.connections[0].destination.context("a QP is not connected")?.path,
+        )?;
         self.line(("Next hop", "Next_hop"), hop.to_string(), "");
         if let Some(vlan) = device.interface().vlan {
             self.line(("VLAN", "VLAN"), vlan, "");
@@ -172,14 +182,13 @@ impl Banner {
             ("Link_rate".into(), json!(port.rate.bps())),
             ("Paced".into(), json!(port.paced)),
         ]);
-        match settings.congestion() {
-            Congestion::None => self.line(("Congestion ctrl", "Congestion_control"), "none", ""),
-            _ => self.line(
-                ("Congestion ctrl", "Congestion_control"),
-                "dcqcn",
-                &format!(" ({})", dcqcn.variant.name()),
-            ),
-        }
+        let congestion = settings.congestion();
+        let variant = if congestion == Congestion::Dcqcn {
+            format!(" ({})", dcqcn.variant.name())
+        } else {
+            String::new()
+        };
+        self.line(("Congestion ctrl", "Congestion_control"), congestion.name(), &variant);
         let values = DcqcnParam::ALL.iter().map(|param| (param.name(), json!(dcqcn[*param])));
         self.info.insert(
             "DCQCN".into(),
@@ -193,6 +202,9 @@ impl Banner {
             pcp: tagged(flags.ack_pcp.unwrap_or(agreement.pcp)),
         };
         let cnp = Class { pcp: dcqcn.cnp_class().pcp.and_then(tagged), ..dcqcn.cnp_class() };
+        let control =
+            settings.mrc().ok().filter(|_| settings.sprays()).map(|mrc| mrc.control_class());
+        let ack = control.map_or(ack, |class| Class { pcp: class.pcp.and_then(tagged), ..class });
         let [data, ack, cnp] = [data, ack, cnp].map(|class| port.qos.map.priority(class));
         self.text(
             "Priorities",
@@ -225,6 +237,23 @@ impl Banner {
         }
     }
 
+    fn mrc_lines(&mut self, settings: &Settings, agreement: &Agreement) -> Result<()> {
+        let Some(evs) = agreement.evs.as_ref().filter(|_| settings.sprays()) else { return Ok(()) };
+        let mode = match settings.routing.mode() {
+            EvMode::Srv6 => "srv6",
+            EvMode::Structured => "structured",
+            _ => "ecmp",
+        };
+        self.line(("Paths", "Paths"), evs.evs().len(), &format!(", by {mode}"));
+        self.info.insert("Path_mode".into(), mode.into());
+        let MrcConfig { mpr, max_wimm, control_dscp, trimmed_dscp, last_hop_dscp, .. } =
+            settings.mrc()?;
+        self.text("MRC", format_args!("MPR {mpr}, max WIMM {max_wimm}; control DSCP {control_dscp}, trimmed {trimmed_dscp} and {last_hop_dscp}"));
+        let values = json!({ "mpr": mpr, "max_wimm": max_wimm, "control_dscp": control_dscp, "trimmed_dscp": trimmed_dscp, "last_hop_dscp": last_hop_dscp });
+        self.info.insert("MRC".into(), values);
+        Ok(())
+    }
+
     fn address_lines(&mut self, settings: &Settings, endpoint: &Endpoint) -> Result<()> {
         let describe = |side: &str, key: &Key| {
             let Gid(gid) = key.gid;
@@ -247,19 +276,25 @@ impl Banner {
             connections.iter().map(|connection| describe("local", &connection.local)).collect();
         lines.extend(connections.iter().map(|connection| describe("remote", &connection.remote)));
         for connection in connections {
-            let network = *connection.destination.context("a QP is not connected")?.path.network();
-            let label = network.source.ipv4().is_none().then_some(network.flow_label);
-            let shown = label.map_or(String::new(), |label| format!(" flow label {label:#07x}"));
-            lines.push(format!(
-                " entropy: QPN {:#06x} UDP source port {}{shown}",
-                connection.local.qpn.get(),
-                network.source_port
-            ));
+            let path = connection.destination.context("a QP is not connected")?.path;
+            // MRC's entropy is in its table of paths.
+            let network = Some(path.network()).filter(|_| !settings.sprays());
+            let label = network.filter(|it| it.source.ipv4().is_none()).map(|it| it.flow_label);
+            let route = network.and(path.tunnel()).map(|tunnel| tunnel.route.to_string());
+            lines.extend(network.map(|network| {
+                format!(
+                    " entropy: QPN {:#06x} UDP source port {}",
+                    connection.local.qpn.get(),
+                    network.source_port
+                ) + &label.map_or(String::new(), |label| format!(" flow label {label:#07x}"))
+                    + &route.as_ref().map_or(String::new(), |route| format!(" uSIDs {route}"))
+            }));
             self.qps.push(json!({
                 "local": as_json(&connection.local),
                 "remote": as_json(&connection.remote),
-                "udp_source_port": network.source_port,
+                "udp_source_port": network.map(|network| network.source_port),
                 "flow_label": label,
+                "usids": route,
             }));
         }
         self.addresses = lines.join("\n");

@@ -3,6 +3,7 @@
 mod banner;
 mod counters;
 mod flows;
+mod paths;
 mod row;
 
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 use xroce_nic::{CaptureReport, Counters, Device, PriorityCounters};
 
 pub use flows::Flow;
+pub use paths::Spraying;
 pub use row::Row;
 
 use super::diagnosis::Stop;
@@ -35,6 +37,10 @@ pub struct Ending {
     pub priorities: [PriorityCounters; 8],
     /// With several clients.
     pub flows: Option<(Vec<Flow>, Series)>,
+    /// The bytes that were checked, at either end.
+    pub verified: u64,
+    /// On MRC, one for each peer.
+    pub spraying: Vec<Spraying>,
     pub capture: Option<CaptureReport>,
 }
 
@@ -149,7 +155,7 @@ impl Report {
         self.rows += 1;
         self.remark(&row);
         if let Some(results) = self.document["results"].as_array_mut() {
-            results.push(self.layout.json(&row, self.settings.flags.verify_data));
+            results.push(self.layout.json(&row));
         }
         self.save()
     }
@@ -182,13 +188,26 @@ impl Report {
         }
     }
 
-    pub fn end(&mut self, Ending { ours, theirs, priorities, flows, capture }: Ending) {
+    pub fn end(
+        &mut self,
+        Ending { ours, theirs, priorities, flows, verified, spraying, capture }: Ending,
+    ) {
         if self.rows > 0 {
             self.failure = self.failure.take().or(self.print(RULE).err());
         }
         if let Some((text, value)) = flows.map(|(flows, series)| flows::describe(&flows, &series)) {
             self.failure = self.failure.take().or(self.print(format_args!("{text}\n{RULE}")).err());
             self.document["flows"] = value;
+        }
+        for peer in &spraying {
+            self.failure =
+                self.failure.take().or(self.print(format_args!("{}\n{RULE}", peer.text())).err());
+        }
+        if self.settings.flags.verify_data {
+            self.document["verified_bytes"] = verified.into();
+        }
+        if !spraying.is_empty() {
+            self.document["mrc"] = spraying.iter().map(Spraying::json).collect();
         }
         if self.begun && self.has_table() {
             self.console.note(counters::table(&ours, theirs.as_ref(), &priorities));
@@ -234,8 +253,7 @@ impl Report {
             Some(_) => "failed",
         });
         self.document["error"] = json!(error.map(|error| format!("{error:#}")));
-        let verified = self.document["results"].as_array().into_iter().flatten();
-        let verified: u64 = verified.filter_map(|row| row["verified_bytes"].as_u64()).sum();
+        let verified = self.document["verified_bytes"].as_u64().unwrap_or(0);
         if verified > 0 && outcome.is_ok() {
             self.console.note(format_args!("Verified {verified} bytes: all correct"));
         }

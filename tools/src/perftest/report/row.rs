@@ -224,7 +224,7 @@ impl Layout {
         Ok(())
     }
 
-    pub fn json(&self, row: &Row, verified: bool) -> Value {
+    pub fn json(&self, row: &Row) -> Value {
         let mut value = json!({ "MsgSize": row.size(), "n_iterations": row.iterations() });
         let mut set = |names: &[&str], numbers: &[f64]| {
             names
@@ -266,7 +266,7 @@ impl Layout {
         if let Some(client) = &row.client {
             value["client"] = json!(client);
         }
-        if verified {
+        if row.verified > 0 {
             value["verified_bytes"] = json!(row.verified);
         }
         value

@@ -55,6 +55,8 @@ pub struct Endpoint {
     pub(super) landing: Region,
     /// The size of a slot in `landing`.
     stride: usize,
+    /// How many slots each QP has.
+    slots: usize,
     /// How many bytes precede a received message in its slot.
     pub(super) prefix: usize,
     access: Access,
@@ -81,7 +83,7 @@ impl Endpoint {
     ) -> Result<Self> {
         let (flags, qps) = (&settings.flags, settings.qps());
         let prefix = if flags.connection == QpType::Ud { GRH } else { 0 };
-        let stride = (prefix + settings.size).next_multiple_of(page);
+        let (stride, slots) = ((prefix + settings.size).next_multiple_of(page), settings.slots());
         // The peer gets only the one right that the test needs, on the one region that it needs.
         let access = match settings.test.verb {
             _ if !settings.is_target() => Access::empty(),
@@ -104,7 +106,7 @@ impl Endpoint {
         )?;
         let landing = engine.register(
             pd,
-            if takes { stride * qps } else { 0 },
+            if takes { stride * slots * qps } else { 0 },
             (access - Access::REMOTE_READ) | Access::LOCAL_WRITE,
         )?;
         write_pattern(engine.memory_mut(&source));
@@ -112,7 +114,11 @@ impl Endpoint {
         let tx_depth = if settings.sends() { settings.tx_depth } else { 0 };
         let rx_depth = if settings.receives() { settings.rx_depth } else { 0 };
         // Receives that are checked must not share a slot, and are posted again at once.
-        let shared = if flags.verify_data { qps } else { rx_depth.max(qps) };
+        let shared = match flags.verify_data {
+            _ if settings.sprays() => qps * settings.receives_per_qp(),
+            true => qps,
+            false => rx_depth.max(qps),
+        };
         let srq = (flags.use_srq && rx_depth > 0)
             .then(|| engine.create_srq(pd, shared, 1))
             .transpose()?;
@@ -127,13 +133,15 @@ impl Endpoint {
         for index in 0..qps {
             let qpn = engine.create_qp(config)?;
             engine.modify_qp(qpn, Transition::Init { access, qkey: QKEY })?;
-            let buffer = if reads { source.remote(0) } else { landing.remote(index * stride) };
+            let buffer =
+                if reads { source.remote(0) } else { landing.remote(index * slots * stride) };
             let out_reads = if settings.fetches() { flags.outs.into() } else { 1 };
             let local =
                 Key { qpn, psn: Psn::new(rng.next_u32()), out_reads, buffer, gid: Gid::default() };
             connections.push(Connection { local, remote: Key::default(), destination: None });
         }
-        let endpoint = Self { connections, cq, srq, source, landing, stride, prefix, access };
+        let endpoint =
+            Self { connections, cq, srq, source, landing, stride, slots, prefix, access };
         (0..receives).try_for_each(|receive| endpoint.post_receive(receive % qps, engine))?;
         Ok(endpoint)
     }
@@ -174,10 +182,16 @@ impl Endpoint {
         (qpn.get() - self.connections[0].local.qpn.get()) as usize
     }
 
-    /// Where in `landing` slot `index` starts.
+    /// Where in `landing` the slots of QP `index` start.
     #[inline]
     pub(super) fn slot(&self, index: usize) -> usize {
-        index * self.stride
+        index * self.slots * self.stride
+    }
+
+    /// How far from there message `sequence` lands.
+    #[inline]
+    pub(super) fn offset(&self, sequence: u64) -> usize {
+        if self.slots > 1 { (sequence % self.slots as u64) as usize * self.stride } else { 0 }
     }
 
     /// Where in `landing` the atomics of QP `index` put what they fetch.
@@ -193,7 +207,7 @@ impl Endpoint {
     /// Posts a receive for slot `index`, which is also its id.
     #[inline]
     pub(super) fn post_receive(&self, index: usize, engine: &mut Engine) -> Result<()> {
-        let list = [self.landing.sge(self.slot(index)..self.slot(index + 1))];
+        let list = [self.landing.sge(self.slot(index)..self.slot(index) + self.stride)];
         Ok(match self.srq {
             Some(srq) => engine.post_srq_receive(srq, index as u64, &list),
             None => engine.post_receive(self.connections[index].local.qpn, index as u64, &list),
@@ -217,7 +231,10 @@ impl Endpoint {
             (Verb::Send, _) => (Operation::SEND, outgoing),
             (Verb::Write, _) => {
                 let immediate = flags.write_with_imm.then_some(sequence as u32);
-                (Operation::Write { to: remote, immediate }, outgoing)
+                (
+                    Operation::Write { to: remote.offset(self.offset(sequence) as u64), immediate },
+                    outgoing,
+                )
             }
             (Verb::Read, _) => {
                 (Operation::Read { from: remote.offset(shift as u64) }, fetched(self.slot(index)))

@@ -73,7 +73,8 @@ impl<'a> Inbox<'a> {
         if self.settings.flags.verify_data && self.is_silent() {
             for index in 0..self.tallies.len() {
                 let (seen, before) = self.tallies[index];
-                if writes(self.endpoint, index, engine) > before + seen {
+                // On MRC, the packet that fills a gap may complete several.
+                for _ in before + seen..writes(self.endpoint, index, engine) {
                     self.take_message(index, index, engine)?;
                     count += 1;
                 }
@@ -89,7 +90,7 @@ impl<'a> Inbox<'a> {
         if !self.settings.flags.verify_data {
             return Ok(());
         }
-        let at = self.endpoint.slot(slot) + self.endpoint.prefix;
+        let at = self.endpoint.slot(slot) + self.endpoint.offset(sequence) + self.endpoint.prefix;
         // Where messages may be lost, each says by its first byte which it is.
         let shift = match self.settings.is_reliable() {
             true => Endpoint::shift(index, sequence),
