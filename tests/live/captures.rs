@@ -11,9 +11,9 @@ use xroce_transport::{PortId, wire::Verb};
 
 use crate::rig::{Lab, XROCE, decode, project, run};
 
-const SHARED: &str = "../shared/captures beside the project";
+pub const SHARED: &str = "../shared/captures beside the project";
 
-fn shared(name: &str) -> PathBuf {
+pub fn shared(name: &str) -> PathBuf {
     project().join("../shared/captures").join(name)
 }
 
@@ -30,7 +30,7 @@ fn captures() -> Vec<PathBuf> {
         .collect()
 }
 
-fn has_tshark() -> bool {
+pub fn has_tshark() -> bool {
     run("command -v tshark").status == Some(0)
 }
 

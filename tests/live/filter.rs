@@ -8,7 +8,7 @@ use xroce_ebpf::{Filter, Selector};
 use xroce_transport::Gid;
 use xsk_rs::config::{LibxdpFlags, SocketConfig, UmemConfig};
 
-use crate::rig::{exclusive, run};
+use crate::rig::{bytes, exclusive, run};
 
 /// An ACK for QP 0x2a0011 at 10.0.0.2, and one at fd00::2.
 const IPV4: &str = "020000000002 020000000001 0800 4500003000004000401126bb0a0000010a000002 \
@@ -17,12 +17,15 @@ const IPV6: &str = "020000000002 020000000001 86dd 60000000001c1140 \
                     fd000000000000000000000000000001 fd000000000000000000000000000002 \
                     c12312b7001c0000 1140ffff002a001100000007 1f000001 00000000";
 
-fn bytes(hex: &str) -> Vec<u8> {
-    let digits = hex.replace(' ', "");
-    (0..digits.len())
-        .step_by(2)
-        .map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap())
-        .collect()
+/// SRv6's outer header from its EtherType on, with an SRH if that has a next header.
+fn outer(next: &str, after_srh: &str) -> String {
+    let address = "5f000000010000000000000000000000";
+    let srh = if after_srh.is_empty() {
+        String::new()
+    } else {
+        format!("{after_srh}02040000000000{address}")
+    };
+    format!("86dd 600000000080{next}40 {address}{address} {srh}")
 }
 
 fn gid(address: &str) -> [u8; 16] {
@@ -42,7 +45,9 @@ fn check_verdicts() {
     let (_tx, rx, _rings) =
         unsafe { xsk_rs::Socket::new(config, &umem, &"lo".parse().unwrap(), 0) }.unwrap();
 
-    let mut filter = Filter::load(Selector::Roce { vlan: Some(100), qpn_block: 0x2a }, 1).unwrap();
+    let mut filter =
+        Filter::load(Selector::Roce { vlan: Some(100), qpn_block: 0x2a, other_port: 4971 }, 1)
+            .unwrap();
     filter.set_addresses(&[gid("10.0.0.2"), gid("fd00::2")]).unwrap();
     assert!(!filter.takes(&bytes(IPV4)).unwrap(), "a queue without a socket loses its frames");
     filter.set_socket(0, rx.fd().as_raw_fd()).unwrap();
@@ -52,6 +57,16 @@ fn check_verdicts() {
         ("our VLAN", IPV4.replace(" 0800", " 81006064 0800"), true),
         ("our VLAN, IPv6", IPV6.replace(" 86dd", " 81000064 86dd"), true),
         ("a priority tag", IPV4.replace(" 0800", " 81006000 0800"), true),
+        ("the other port", IPV4.replace("12b7", "136b"), true),
+        ("IPv4 in SRv6", IPV4.replace("0800", &outer("04", "")), true),
+        ("IPv6 in SRv6, with an SRH", IPV6.replace("86dd", &outer("2b", "29")), true),
+        ("TCP behind an SRH", IPV6.replace("86dd", &outer("2b", "06")), false),
+        (
+            "another address in SRv6",
+            IPV4.replace("0800", &outer("04", "")).replace("0a000002", "0a000003"),
+            false,
+        ),
+        ("QP 2", IPV6.replace("002a0011", "00000002"), false),
         ("another VLAN", IPV4.replace(" 0800", " 81000065 0800"), false),
         ("another process's QP", IPV4.replace("002a0011", "002b0011"), false),
         ("QP 1", IPV6.replace("002a0011", "00000001"), false),

@@ -8,14 +8,14 @@ use serde_json::Value;
 use crate::rig::{Host, Lab, Process, XROCE, exclusive, run, until};
 
 /// A lab's name. Dropping it removes the lab.
-struct Named(String);
+pub struct Named(String);
 
 impl Named {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(format!("xroce-test-{}-lab", std::process::id()))
     }
 
-    fn start(&self, arguments: &str) -> Process {
+    pub fn start(&self, arguments: &str) -> Process {
         Process::start(&format!("exec {XROCE} lab --name {} {arguments}", self.0))
     }
 
@@ -166,7 +166,7 @@ fn down_cleans_up_after_a_crash_and_touches_nothing_else() {
     }
 
     lab.start("up").finish().ok();
-    run(&format!("ip netns delete {}-h1", lab.0)).ok();
+    run(&format!("ip netns delete {0}-h1; umount /run/netns/{0}-h2", lab.0)).ok();
     let stranger = Host::new("lab-h1");
     lab.start("down").finish().ok();
     lab.start("up").finish().fails(1, &[&stranger.name, "is not this lab's"]);

@@ -12,6 +12,8 @@ mod errors;
 mod filter;
 mod lab;
 mod lossless;
+mod mrc;
+mod mrc_vectors;
 mod network;
 mod red;
 mod soft_roce;

@@ -318,3 +318,12 @@ impl Lab {
         [client.finish().ok(), server.finish().ok()]
     }
 }
+
+/// The bytes of some hexadecimal digits, with any spaces between.
+pub fn bytes(hex: &str) -> Vec<u8> {
+    let digits = hex.replace(' ', "");
+    (0..digits.len())
+        .step_by(2)
+        .map(|at| u8::from_str_radix(&digits[at..at + 2], 16).unwrap())
+        .collect()
+}
