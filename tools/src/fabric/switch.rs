@@ -32,7 +32,7 @@ pub struct Flags {
     /// Forward SRv6 with this uN, as in 5f00:0:100::/48. Its ports' uAs are e001 and so on
     #[arg(long, value_name = "PREFIX", value_parser = locator)]
     usid: Option<(UsidBlock, u16)>,
-    /// Take ECN, PFC and the rest from the [switch] table of this scenario
+    /// Take ECN, PFC and the rest from the `[switch]` table of this scenario
     #[arg(long, value_name = "NAME|FILE")]
     scenario: Option<String>,
     #[command(flatten)]
