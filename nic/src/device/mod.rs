@@ -365,11 +365,23 @@ impl Device {
     /// The first half of [`progress`](Self::progress): see [`Engine::receive`].
     #[inline]
     pub fn receive(&mut self, now: Nanos, max: usize) -> usize {
+        self.keep_watch(now);
+        self.engine.receive(now, &mut self.links, max)
+    }
+
+    #[inline]
+    fn keep_watch(&mut self, now: Nanos) {
         if now >= self.next_watch {
             self.next_watch = now + WATCH_INTERVAL;
             self.look_around();
         }
-        self.engine.receive(now, &mut self.links, max)
+    }
+
+    /// Its engine and its first interface's link, for a caller that polls the one with the other
+    /// itself, to see each frame or to add its own. Call it as often as `progress`.
+    pub fn split(&mut self, now: Nanos) -> (&mut Engine, &mut dyn Link) {
+        self.keep_watch(now);
+        (&mut self.engine, &mut self.links[0])
     }
 
     /// The second half of [`progress`](Self::progress).

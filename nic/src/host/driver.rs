@@ -55,6 +55,16 @@ impl Driver {
         self.bus.is_empty() || emulated.contains(&&*self.name)
     }
 
+    /// Whether a pause frame that a program sends reaches the wire, if that is known.
+    pub fn sends_pauses(&self) -> Option<bool> {
+        match &*self.name {
+            "veth" => Some(true),
+            // Each has a filter against them.
+            "i40e" | "ice" | "iavf" => Some(false),
+            _ => None,
+        }
+    }
+
     /// The largest MTU at which it runs XDP with one buffer for each frame, if the driver is one
     /// that is known to have XDP.
     pub(crate) fn single_buffer_mtu(&self) -> Option<usize> {
@@ -71,7 +81,7 @@ impl Driver {
     }
 
     /// Says how to free UDP port 4791 if the NIC's own RoCE engine keeps it from the kernel.
-    pub(crate) fn roce_conflict(&self, interface: &str) -> Option<String> {
+    pub fn roce_conflict(&self, interface: &str) -> Option<String> {
         self.roce_conflict_in(&Path::new("/sys/class/net").join(interface), interface)
     }
 

@@ -11,7 +11,24 @@ pub enum Query {
     Settings = 0x01,
     Driver = 0x03,
     Rings = 0x10,
+    Flags = 0x25,
+    PrivateFlags = 0x27,
     Channels = 0x3c,
+    Timestamps = 0x41,
+}
+
+const GET_STRINGS: u32 = 0x1b;
+const NAME_WORDS: usize = 8;
+
+/// An ioctl's argument, which names an interface and points to `words`.
+pub fn request(interface: &str, words: &mut [u32]) -> libc::ifreq {
+    let mut request = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: words.as_mut_ptr().cast() },
+    };
+    let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
+    name.zip(interface.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    request
 }
 
 /// Runs the command that `words` start with, and leaves the answer there.
@@ -20,12 +37,7 @@ pub enum Query {
 /// `words` must be long enough for that answer.
 unsafe fn run(interface: &str, words: &mut [u32]) -> Option<()> {
     let socket = Socket::new(Domain::UNIX, Type::DGRAM, None).ok()?;
-    let mut request = libc::ifreq {
-        ifr_name: [0; libc::IFNAMSIZ],
-        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: words.as_mut_ptr().cast() },
-    };
-    let name = request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut();
-    name.zip(interface.bytes()).for_each(|(slot, byte)| *slot = byte as libc::c_char);
+    let mut request = request(interface, words);
     // SAFETY: `request` holds a terminated name and points to `words`, which outlives the call.
     let result = unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut request) };
     (result >= 0).then_some(())
@@ -43,11 +55,24 @@ pub fn text(words: &[u32]) -> String {
     bytes.take_while(|byte| *byte != 0).map(char::from).collect()
 }
 
+/// What `ethtool --show-priv-flags` prints, up to the 32 flags that the ioctl knows.
+pub fn private_flags(interface: &str) -> Vec<(String, bool)> {
+    let read = || {
+        let (count, set) =
+            (query(interface, Query::Driver)?[44], query(interface, Query::PrivateFlags)?[1]);
+        let mut names = vec![0; 3 + NAME_WORDS * (count as usize + 64)];
+        (names[0], names[1]) = (GET_STRINGS, 2);
+        // SAFETY: there is room for more flags than the driver has, and it has a fixed number.
+        unsafe { run(interface, &mut names) }?;
+        let flags = names[3..].chunks(NAME_WORDS).zip(0..count.min(32));
+        Some(flags.map(|(name, bit)| (text(name), set >> bit & 1 == 1)).collect())
+    };
+    read().unwrap_or_default()
+}
+
 /// What `ethtool -S` prints.
 pub fn statistics(interface: &str) -> Option<HashMap<String, u64>> {
-    const GET_STRINGS: u32 = 0x1b;
     const GET_STATISTICS: u32 = 0x1d;
-    const NAME_WORDS: usize = 8;
     let count = query(interface, Query::Driver)?[45] as usize;
     // The kernel writes as many as there are by then, whatever room it is told of.
     let room = 2 * count + 65536;

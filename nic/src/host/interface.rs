@@ -34,10 +34,12 @@ pub struct Interface {
     pub vlan: Option<u16>,
     /// The note that `ip link set alias` left on it.
     pub alias: String,
+    /// The bond or the bridge that it is a port of.
+    pub(crate) master: Option<u32>,
     /// The interface that it sits on, if that is in this network namespace.
     pub(crate) parent: Option<u32>,
     /// The XDP program that is attached to it.
-    pub(crate) xdp_program: Option<u32>,
+    pub xdp_program: Option<u32>,
     /// The frames that its hardware had no room for.
     pub(crate) missed: u64,
 }
@@ -63,6 +65,11 @@ impl Interface {
     pub fn port(&self) -> Result<Self, Error> {
         let parent = self.vlan.and(self.parent).map(Self::with_index).transpose();
         Ok(parent.map_err(Error::os("read the VLAN's parent"))?.unwrap_or_else(|| self.clone()))
+    }
+
+    /// The bond or the bridge that it is a port of, if any.
+    pub fn master(&self) -> Option<Self> {
+        Self::with_index(self.master?).ok()
     }
 
     pub(crate) fn with_index(index: u32) -> io::Result<Self> {
@@ -97,6 +104,7 @@ impl Interface {
                 LinkAttribute::IfAlias(alias) => this.alias = alias,
                 LinkAttribute::Mtu(mtu) => this.mtu = mtu as usize,
                 LinkAttribute::Link(parent) => this.parent = Some(parent),
+                LinkAttribute::Controller(master) => this.master = Some(master),
                 LinkAttribute::LinkNetNsId(_) => parent_elsewhere = true,
                 LinkAttribute::LinkInfo(infos) => this.vlan = infos.iter().find_map(vlan_id),
                 LinkAttribute::Stats64(stats) => this.missed = stats.rx_missed_errors,

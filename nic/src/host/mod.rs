@@ -6,6 +6,7 @@ pub(crate) mod classes;
 mod dcb;
 mod driver;
 mod ethtool;
+mod features;
 mod interface;
 mod lldp;
 pub mod namespace;
@@ -16,8 +17,10 @@ mod routes;
 
 pub use dcb::{Dcb, DcbSettings};
 pub use driver::Driver;
+pub use features::{Features, HardwareStamps};
 pub use interface::{GidTable, Interface};
 pub use lldp::{Dcbx, LldpPort};
 pub use pauses::HardwarePauses;
+pub use privileges::Privileges;
 pub use routes::NextHop;
 pub(crate) use routes::Routes;

@@ -29,6 +29,27 @@ fn in_user_namespace() -> bool {
     map.is_ok_and(|map| !map.split_whitespace().eq(["0", "0", "4294967295"]))
 }
 
+/// What this process may do.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Privileges {
+    /// What it lacks for AF_XDP, with the fix, if anything.
+    pub shortfall: Option<String>,
+    /// The bytes that it may lock, if there is a limit.
+    pub locked_memory: Option<u64>,
+}
+
+impl Privileges {
+    /// Looks them up.
+    pub fn current() -> Self {
+        let limit = getrlimit(Resource::RLIMIT_MEMLOCK).ok().map(|(limit, _)| limit);
+        Self {
+            shortfall: missing(&[NET_RAW, NET_ADMIN, BPF]),
+            locked_memory: limit.filter(|limit| *limit != libc::RLIM_INFINITY && !has(IPC_LOCK)),
+        }
+    }
+}
+
 /// Names those of `needed` that the process lacks, with the fix. `None` if that is not the cause.
 fn missing(needed: &[Capability]) -> Option<String> {
     let lacking: Vec<_> = needed.iter().filter(|cap| !has(**cap)).map(|(name, _)| *name).collect();

@@ -22,10 +22,24 @@ pub const BATCH: usize = 32;
 /// each apart.
 pub type Fill<'a> = dyn FnMut(Priorities, &mut FrameMut<'_>) -> Option<usize> + 'a;
 
+/// When a frame arrived, by a clock that is not the engine's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    /// That clock's reading.
+    pub time: Nanos,
+    /// Whether it is the NIC's clock, rather than the kernel's.
+    pub by_hardware: bool,
+}
+
 /// A source and sink of Ethernet frames. It lends its own buffers, and never blocks.
 pub trait Link {
     /// Lends up to `max` received frames to `take`, and says how many.
     fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize;
+
+    /// When the frame that it lent last had arrived, if it knows. Only a packet socket does.
+    fn stamp(&self) -> Option<Stamp> {
+        None
+    }
 
     /// Has `fill` build frames while there is room, up to a [`BATCH`], then sends them and says
     /// how many.

@@ -13,7 +13,7 @@ use xroce_transport::wire::mrc::ENDPOINT_QP;
 use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME, Pause};
 use xroce_transport::{Counter, Counters, Mac, Priorities};
 
-use super::{BATCH, Fill, Link, classic, enlarge_send_buffer, get_option, set_option};
+use super::{BATCH, Fill, Link, Stamp, classic, enlarge_send_buffer, get_option, set_option};
 
 /// A ring slot: the kernel's header, then any frame of ours.
 const SLOT: usize = 4352;
@@ -26,6 +26,8 @@ struct Ring {
     base: NonNull<u8>,
     blocks: usize,
     next: usize,
+    /// That of the frame before.
+    stamp: Option<Stamp>,
 }
 
 // SAFETY: the mapping belongs to this value alone, and is not tied to a thread.
@@ -42,6 +44,9 @@ impl Ring {
         };
         let version = libc::tpacket_versions::TPACKET_V2 as libc::c_int;
         set_option(socket, (libc::SOL_PACKET, libc::PACKET_VERSION), version)?;
+        // Where the NIC has stamped a frame, that is better than the kernel's time.
+        let source = libc::SOF_TIMESTAMPING_RAW_HARDWARE;
+        set_option(socket, (libc::SOL_PACKET, libc::PACKET_TIMESTAMP), source)?;
         set_option(socket, (libc::SOL_PACKET, libc::PACKET_RX_RING), request)?;
         let (len, rights) = (blocks * BLOCK, libc::PROT_READ | libc::PROT_WRITE);
         // SAFETY: a new mapping at an address of the kernel's choice disturbs no other memory.
@@ -49,7 +54,7 @@ impl Ring {
             libc::mmap(ptr::null_mut(), len, rights, libc::MAP_SHARED, socket.as_raw_fd(), 0)
         };
         let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
-        Ok(Self { base: base.ok_or_else(io::Error::last_os_error)?, blocks, next: 0 })
+        Ok(Self { base: base.ok_or_else(io::Error::last_os_error)?, blocks, next: 0, stamp: None })
     }
 
     fn slots(&self) -> usize {
@@ -99,6 +104,10 @@ impl Ring {
         take(Frame::from(frame.unwrap_or_default()));
         status.store(libc::TP_STATUS_KERNEL, Ordering::Release);
         self.next = (self.next + 1) % self.slots();
+        self.stamp = Some(Stamp {
+            time: u64::from(header.tp_sec) * 1_000_000_000 + u64::from(header.tp_nsec),
+            by_hardware: header.tp_status & libc::TP_STATUS_TS_RAW_HARDWARE != 0,
+        });
         true
     }
 }
@@ -255,6 +264,10 @@ impl PacketLink {
 impl Link for PacketLink {
     fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
         (0..max).take_while(|_| self.ring.pop(take)).count()
+    }
+
+    fn stamp(&self) -> Option<Stamp> {
+        self.ring.stamp
     }
 
     fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {

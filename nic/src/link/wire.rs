@@ -6,7 +6,7 @@ use xroce_transport::wire::Frame;
 use xroce_transport::{Counters, Priorities};
 
 use super::packet::PacketLink;
-use super::{BATCH, Fill, Link};
+use super::{BATCH, Fill, Link, Stamp};
 
 pub struct Wire {
     pub data: Box<dyn Link + Send>,
@@ -22,6 +22,10 @@ impl Link for Wire {
     fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
         self.shared.iter_mut().map(|link| link.receive(BATCH, take)).sum::<usize>()
             + self.data.receive(max, take)
+    }
+
+    fn stamp(&self) -> Option<Stamp> {
+        self.data.stamp()
     }
 
     #[inline]

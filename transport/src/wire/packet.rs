@@ -87,13 +87,20 @@ impl<'a> Datagram<'a> {
     /// The same for a packet to the RoCE port or to `other_port`.
     #[inline]
     pub fn parse_with_port(frame: Frame<'a>, other_port: u16) -> Result<Self, ParseError> {
+        let this = Self::parse_head(frame, other_port)?;
+        // An MRC packet may have been trimmed, and only its DSCP can say so.
+        let is_usable = this.has_sound_lengths() || this.bth.is_mrc();
+        if is_usable { Ok(this) } else { Err(ParseError::BadLength) }
+    }
+
+    /// The same whatever its lengths say, as for any packet that a switch has trimmed.
+    #[inline]
+    pub fn parse_head(frame: Frame<'a>, other_port: u16) -> Result<Self, ParseError> {
         let [head, _] = frame.parts();
         let (network, bounds) = Network::parse(head, other_port)?;
         let (bth, _) =
             Bth::read_from_prefix(&head[bounds.bth..]).map_err(|_| ParseError::Truncated)?;
-        let this = Self { network, bth, frame, bounds };
-        // An MRC packet may have been trimmed, and only its DSCP can say so.
-        if this.has_sound_lengths() || bth.is_mrc() { Ok(this) } else { Err(ParseError::BadLength) }
+        Ok(Self { network, bth, frame, bounds })
     }
 
     /// Whether its IP and UDP lengths agree, and leave room for a BTH and an ICRC. A NACK has the
