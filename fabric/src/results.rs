@@ -333,7 +333,7 @@ fn flow_result(case: &Case, sender: &Tally, receiver: &Tally) -> FlowResult {
             .evs
             .iter()
             .enumerate()
-            .map(|(index, ev)| PathReport::new(index, ev, !case.nic.ipv6))
+            .map(|(index, ev)| PathReport::new(index, ev))
             .collect(),
         timeouts: both(Counter::LocalAckTimeoutErr),
         error: sender.error.or(receiver.error).map(|status| status.to_string()),

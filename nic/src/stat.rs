@@ -54,12 +54,12 @@ impl Part {
     }
 }
 
-/// An EV as it shows on the wire: its uSID path, or else its UDP source port or all its 32 bits.
-pub fn describe_ev(ev: &Ev, ipv4: bool) -> String {
+/// An EV as it shows on the wire: its uSID path, its fields' 32 bits, or its UDP source port.
+pub fn describe_ev(ev: &Ev) -> String {
     match ev.route {
         Some(route) => route.to_string(),
-        None if ipv4 || ev.value >> 16 == ev.value & 0xffff => format!("port {}", ev.value >> 16),
-        None => format!("{:#010x}", ev.value),
+        None if ev.is_structured => format!("{:#010x}", ev.value),
+        None => format!("port {}", ev.value >> 16),
     }
 }
 
@@ -94,11 +94,11 @@ impl PathReport {
     }
 
     /// The report of the EV at `index` of a profile.
-    pub fn new(index: usize, EvStatus { ev, state, counters, .. }: &EvStatus, ipv4: bool) -> Self {
+    pub fn new(index: usize, EvStatus { ev, state, counters, .. }: &EvStatus) -> Self {
         Self {
             path: index + 1,
             plane: ev.plane + 1,
-            ev: describe_ev(ev, ipv4),
+            ev: describe_ev(ev),
             state: state.to_string(),
             packets: counters.packets,
             marks: counters.marks,

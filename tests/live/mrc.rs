@@ -76,6 +76,9 @@ fn what_mrc_cannot_do_is_refused_with_the_reason() {
         ("write_bw -c MRC --srh", "--srh needs uSID paths"),
         ("write_bw -c MRC --profile /nowhere", "/nowhere: cannot read it"),
         ("write_bw -c MRC --mrc mpr=0", "mpr: use a number from 1 to 32"),
+        ("write_bw -c MRC --deny 99", "numbered from 1 to 64"),
+        ("write_bw -c MRC --dscp 50", "DSCP 50 marks trimmed packets"),
+        ("write_bw -c MRC --mrc control_dscp=49", "DSCP 49 marks trimmed packets"),
         ("paths -d a,b 10.0.0.1", "the peer's address on each"),
     ] {
         run(&format!("{XROCE} {line}")).fails(2, &[reason]);
@@ -243,7 +246,7 @@ fn paths_names_the_spine_that_the_bad_paths_share() {
     };
     probe("--wait 0.1s").fails(1, &["no probe was answered"]);
     // Two processes hear each probe, and one answers.
-    let mut answering = [(); 2].map(|()| fabric.on("h2", "paths -d eth0 --srv6"));
+    let mut answering = [(); 2].map(|()| fabric.on("h2", "paths -d eth0"));
     answering.iter_mut().for_each(|process| process.await_output("Answering"));
     let document = probe("--paths 256 --wait 5s --json").ok().json();
     assert_eq!(
@@ -262,6 +265,8 @@ fn paths_names_the_spine_that_the_bad_paths_share() {
             .sum::<u64>(),
         3 * 256
     );
+    probe("--udp-sport 7,9").ok().says("port 9");
+    probe("--ev-fields 8:2").ok().says("0x00000000").says("0x01000000");
     fabric.without("spine3", || {
         let output = probe("--srv6");
         output.fails(1, &["1 of 4 paths lost probes"]);

@@ -94,6 +94,10 @@ impl Routing {
     pub fn new(flags: &Flags, ports: &[u16], planes: usize) -> Result<Self, Usage> {
         let profile = flags.profile.as_deref().map(PathProfile::open).transpose().map_err(usage)?;
         let this = Self { flags: flags.clone(), ports: ports.to_vec(), profile, lab: None };
+        // A profile's paths are known only once the peer is.
+        if this.profile.is_none() && !flags.srv6 && !flags.deny.is_empty() {
+            this.evs(Gid::default().ip(), planes, 0).map_err(usage)?;
+        }
         let rules = [
             (
                 flags.srh && this.mode() != EvMode::Srv6,
@@ -237,8 +241,11 @@ impl Routing {
         Ok(EvProfile::new(evs).map_err(usage)?)
     }
 
-    /// Has a device answer probes by its uSID paths, if it has any.
-    pub fn route_answers(&self, device: &mut Device) -> Result<()> {
+    /// Has a device answer probes by its uSID paths, if it has any. Without any, it answers those
+    /// that come in SRv6 by its lab's: an answer on a hashed path would get a good path blamed.
+    pub fn route_answers(&mut self, device: &mut Device) -> Result<()> {
+        device.endpoint_config().only_if_tunnelled = self.mode() != EvMode::Srv6;
+        self.join_srv6();
         let networks = self.file().map_or(vec![None], PathProfile::networks);
         let (planes, mrc) = (device.planes().len(), self.mrc(MrcConfig::default())?);
         let config = device.endpoint_config();

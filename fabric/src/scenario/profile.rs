@@ -85,7 +85,7 @@ impl Entry {
             ),
         };
         let fields = table.tables("field")?.into_iter().map(field).collect::<Result<Vec<_>>>()?;
-        let count = table.read("count", number(1, MAX_EVS))?.unwrap_or(64);
+        let count = table.read("count", number(1, MAX_EVS))?;
         let denied = table.read("denied", truth)?.unwrap_or(false);
         table.finish()?;
         table.require(
@@ -93,7 +93,13 @@ impl Entry {
             &[key],
             format!("in this mode a path needs either {key}, or [[path.field]] tables to generate them from"),
         )?;
-        let generate = || EvFormat::new(mode, fields).map(|format| format.generate(count));
+        table.require(
+            count.is_none() || given.is_none(),
+            &["count"],
+            format!("count is for paths that are generated: leave it out, or {key}"),
+        )?;
+        let generate =
+            || EvFormat::new(mode, fields).map(|format| format.generate(count.unwrap_or(64)));
         let mut evs = given
             .map_or_else(generate, Ok)
             .map_err(|error| table.place_of(&["field"]).error(error))?;
@@ -139,10 +145,24 @@ impl PathProfile {
         top.finish()?;
         let mode = mode
             .ok_or_else(|| top.place.error("a profile needs a mode: ecmp, structured or srv6"))?;
+        top.require(
+            !srh || mode == EvMode::Srv6,
+            &["srh"],
+            "an SRH needs uSID paths: leave it out, or use mode = \"srv6\"",
+        )?;
         let entries = paths
             .into_iter()
             .map(|table| Entry::read(table, (mode, srh)))
-            .collect::<Result<_>>()?;
+            .collect::<Result<Vec<_>>>()?;
+        let mut routes = entries.iter().flat_map(|entry| &entry.evs).filter_map(|ev| ev.route);
+        let is_outside = |block: UsidBlock, route: &UsidPath| {
+            UsidBlock::of(route.destination, block.bits()) != Some(block)
+        };
+        if let Some(route) = block.and_then(|block| routes.find(|route| is_outside(block, route))) {
+            return Err(top
+                .place_of(&["block"])
+                .error(format!("the path {route} is not in this block: change one")));
+        }
         Ok(Self { mode, block, names, mrc, name: source.name.clone(), entries })
     }
 
@@ -159,7 +179,17 @@ impl PathProfile {
                 .filter(move |entry| entry.plane.is_none_or(|own| own == plane));
             entries.flat_map(move |entry| entry.evs.iter().map(move |ev| ev.on_plane(plane)))
         };
-        let evs: Vec<_> = (0..planes as u8).flat_map(on_plane).collect();
+        let mut evs = Vec::<Ev>::new();
+        for ev in (0..planes as u8).flat_map(on_plane).take(4 * MAX_EVS) {
+            // A denial holds for a path wherever else it is listed.
+            let is_twin = |other: &&mut Ev| {
+                (other.plane, other.value, other.route) == (ev.plane, ev.value, ev.route)
+            };
+            match evs.iter_mut().find(is_twin).filter(|twin| twin.denied || ev.denied) {
+                Some(twin) => twin.denied = true,
+                None => evs.push(ev),
+            }
+        }
         let place = Place(self.name.clone(), None);
         if evs.is_empty() {
             return Err(place.error(format!("it has no path to {peer}: add a [[path]] for that")));

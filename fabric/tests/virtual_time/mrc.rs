@@ -174,5 +174,8 @@ fn each_congestion_control_finishes_an_incast_and_the_two_that_react_trim_far_le
     let [nscc, dcqcn, none] =
         ["nic.cc=nscc", "nic.cc=dcqcn", "nic.cc=none"].map(|cc| trimmed(&[cc]));
     assert!(nscc.max(dcqcn) < none / 4, "{nscc} {dcqcn} {none}");
+    // Unchecked, a wide incast trims one packet more often than any finite number of retries allows.
+    let endless = ["nic.cc=none", "nic.mrc.exponential_retries=25", "duration=20ms"];
+    assert!(run("mrc-fat-tree", "incast", &endless).groups[0].completion_time.is_some());
     assert!(trimmed(&["switch.trimming=false", "switch.buffer=400KB"]) > 0);
 }

@@ -28,9 +28,7 @@ fn the_manuals_example_gives_each_peer_its_paths_however_it_is_typed() {
                 .evs(peer.parse().unwrap(), planes)
                 .map_err(|error| error.to_string());
             evs.map(|evs| {
-                Vec::from_iter(
-                    evs.iter().map(|ev| format!("{}@{}", describe_ev(ev, true), ev.plane)),
-                )
+                Vec::from_iter(evs.iter().map(|ev| format!("{}@{}", describe_ev(ev), ev.plane)))
             })
         };
         assert_eq!(
@@ -64,9 +62,26 @@ fn a_mistake_gets_its_line_and_its_cause() {
         ("mode = 'ecmp'\n[[path]]\nfield = [{ width = 17, mask = 1 }]", "an EV has 1 to 16"),
         ("mode = 'srv6'\nblock = '5f00::/24'", "line 2: block: a uSID block is a /32"),
         ("mode = 'srv6'\nmrc.mpr = 99", "line 2: mpr: use a number from 1 to 32"),
+        ("mode = 'ecmp'\nsrh = true", "line 2: an SRH needs uSID paths"),
+        (
+            "mode = 'ecmp'\n[[path]]\nports = [1]\ncount = 1",
+            "line 4: count is for paths that are generated",
+        ),
+        (
+            "mode = 'srv6'\nblock = '5f00:1::/32'\n[[path]]\nusids = '5f00:2:1::'",
+            "line 2: the path 5f00:2:1:: is not in",
+        ),
         ("format_version = 2", "needs a newer xroce"),
     ] {
         let error = read(text).unwrap_err();
         assert!(error.starts_with("p.toml") && error.contains(expected), "{error}");
     }
+}
+
+#[test]
+fn a_denial_holds_for_a_path_that_another_table_lists() {
+    let profile =
+        read("mode = 'ecmp'\n[[path]]\nports = [1, 2, 3]\n[[path]]\nports = [2]\ndenied = true");
+    let evs = profile.unwrap().evs([10, 0, 0, 1].into(), 1).unwrap();
+    assert_eq!(Vec::from_iter(evs.iter().map(|ev| ev.denied)), [false, true, false]);
 }

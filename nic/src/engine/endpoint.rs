@@ -26,6 +26,8 @@ pub struct EndpointConfig {
     /// address and a number of bits of a GID. The first that fits is taken, or else those of a QP to
     /// the peer, or else plain routing.
     pub routes: Vec<((Gid, u8), EvProfile)>,
+    /// Whether those are only for requests that came in SRv6 themselves.
+    pub only_if_tunnelled: bool,
 }
 
 /// The answer to an EV probe.
@@ -216,7 +218,7 @@ impl Engine {
     pub(super) fn handle_endpoint(
         &mut self,
         arrival: &Arrival<'_>,
-        packet: &Packet<'_>,
+        (packet, tunnelled): (&Packet<'_>, bool),
     ) -> Result<(), Counter> {
         let (peer, psn) =
             (arrival.network.source, Psn::new(packet.headers.bth.psn().get() & 0xffff));
@@ -232,7 +234,7 @@ impl Engine {
                     EndpointOp::EV_PROBE => {}
                     _ => return Err(Counter::DropInvalidRequest),
                 }
-                if let Some(path) = self.way_back(arrival, &qps).filter(|_| answers) {
+                if let Some(path) = self.way_back(arrival, &qps, tunnelled).filter(|_| answers) {
                     self.queue_endpoint(
                         path,
                         Body::Response(erth.op, psn, (erth.timestamp, arrival.now)),
@@ -269,16 +271,21 @@ impl Engine {
     }
 
     /// The way that a request came, backwards.
-    fn way_back(&self, Arrival { port, network, .. }: &Arrival<'_>, qps: &[u16]) -> Option<Path> {
+    fn way_back(
+        &self,
+        Arrival { port, network, .. }: &Arrival<'_>,
+        qps: &[u16],
+        tunnelled: bool,
+    ) -> Option<Path> {
         let (config, mut back) = (&self.endpoint.config, network.reversed());
         back.hop_limit = 64;
         let path = Path::new(*port, back)?.with_class(config.mrc.control_class());
         let differing =
             |other: &Gid| u128::from_be_bytes(other.0) ^ u128::from_be_bytes(network.source.0);
-        let given = config
-            .routes
-            .iter()
-            .find(|((address, bits), _)| differing(address).leading_zeros() >= u32::from(*bits));
+        let given =
+            config.routes.iter().filter(|_| tunnelled || !config.only_if_tunnelled).find(
+                |((address, bits), _)| differing(address).leading_zeros() >= u32::from(*bits),
+            );
         let of_qp = || self.slots[usize::from(*qps.first()?)].as_ref()?.qp.profile();
         let route = given
             .map(|(_, profile)| profile)

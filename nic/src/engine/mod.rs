@@ -256,7 +256,7 @@ impl Engine {
             Some(slot) if trimmed => slot.qp.handle_trimmed(&arrival, &datagram.trimmed()),
             Some(slot) => slot.qp.handle_packet(&arrival, &datagram.packet()?, &mut self.resources),
             None if bth.dest_qp() == ENDPOINT_QP => {
-                self.handle_endpoint(&arrival, &datagram.packet()?)?
+                self.handle_endpoint(&arrival, (&datagram.packet()?, datagram.tunnel().is_some()))?
             }
             None => return datagram.packet().map_err(Into::into).and(Err(Counter::DropUnknownQp)),
         }

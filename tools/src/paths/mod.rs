@@ -45,6 +45,9 @@ pub struct Flags {
     /// The probes' DSCP
     #[arg(long, default_value_t = 0, value_parser = value_parser!(u8).range(..64))]
     dscp: u8,
+    /// The UDP source ports to probe, as EVs
+    #[arg(long = "udp-sport", value_name = "LIST", value_delimiter = ',')]
+    source_ports: Vec<u16>,
     /// The block of the uSIDs, to tell the hops apart [default: the profile's, or 32 bits]
     #[arg(long, value_name = "PREFIX")]
     usid_block: Option<UsidBlock>,
@@ -82,7 +85,7 @@ impl Probed {
     }
 
     fn describe(&self) -> String {
-        describe_ev(&self.ev, self.path.network().source.ipv4().is_some())
+        describe_ev(&self.ev)
     }
 
     fn json(&self) -> Value {
@@ -157,7 +160,7 @@ fn table(paths: &[Probed], hops: impl Fn(&Ev) -> Option<String>) -> Table {
     table
 }
 
-fn answer(device: &mut Device, routing: &Routing) -> Result<()> {
+fn answer(device: &mut Device, routing: &mut Routing) -> Result<()> {
     routing.route_answers(device)?;
     device.progress();
     let addresses = device
@@ -184,12 +187,12 @@ pub fn run(flags: &Flags) -> Result<()> {
             "-d names {planes} interfaces: give the peer's address on each, with commas between"
         ))
     );
-    let mut routing = Routing::new(&flags.routing, &[], planes)?;
+    let mut routing = Routing::new(&flags.routing, &flags.source_ports, planes)?;
     let mut config = routing::device_config(&flags.device, &flags.routing);
     config.datapath = flags.datapath;
     let mut device = Device::open(&config)?;
     routing.follow_lab(&device)?;
-    let Some(&peer) = flags.peers.first() else { return answer(&mut device, &routing) };
+    let Some(&peer) = flags.peers.first() else { return answer(&mut device, &mut routing) };
 
     let evs = routing.evs(peer, planes, 0)?;
     let mut first = PathConfig::between(Qpn::default(), Qpn::default(), peer);
@@ -246,7 +249,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     match bad {
         0 => Ok(()),
         _ if silent => bail!(
-            "no probe was answered: run `xroce paths -d INTERFACE` at {peer}, or look for a fault that all paths share"
+            "no probe was answered: run `xroce paths -d INTERFACE` at {peer}, with its uSID paths back if these are uSID paths, or look for a fault that all paths share"
         ),
         _ => bail!("{bad} of {} paths lost probes", paths.len()),
     }

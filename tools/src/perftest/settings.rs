@@ -111,6 +111,11 @@ impl Settings {
             return Err(format!("{flag} is for MRC: give -c MRC too, or leave it out"));
         }
 
+        if self.sprays() {
+            let mrc = self.mrc().map_err(|error| error.to_string())?;
+            mrc.check_classes(self.tclass.unwrap_or(0) >> 2).map_err(|error| error.to_string())?;
+        }
+
         let fetches = matches!(verb, Verb::Read | Verb::Atomic);
         let timed = matches!(self.length, Length::Timed { .. });
         let listable = matches!(self.length, Length::Messages(..=MAX_LISTED));

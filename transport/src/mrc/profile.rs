@@ -18,6 +18,8 @@ pub struct Ev {
     pub plane: u8,
     /// For IPv6's flow label and the UDP source port. On IPv4 the port takes the upper half.
     pub value: u32,
+    /// Whether switches read fields in that, rather than hash it.
+    pub is_structured: bool,
     /// Its source route, under SRv6.
     pub route: Option<UsidPath>,
     /// Whether it starts out denied.
@@ -27,12 +29,12 @@ pub struct Ev {
 impl Ev {
     /// One for switches that hash. It goes in both the port and the flow label.
     pub fn ecmp(port: u16) -> Self {
-        Self::structured(u32::from(port) * 0x1_0001)
+        Self { value: u32::from(port) * 0x1_0001, ..Self::default() }
     }
 
     /// One whose fields, from the top bit down, name an uplink at each tier.
     pub fn structured(value: u32) -> Self {
-        Self { value, ..Self::default() }
+        Self { value, is_structured: true, ..Self::default() }
     }
 
     /// One for a source route.

@@ -248,7 +248,7 @@ impl Banner {
         self.info.insert("Path_mode".into(), mode.into());
         let MrcConfig { mpr, max_wimm, control_dscp, trimmed_dscp, last_hop_dscp, .. } =
             settings.mrc()?;
-        self.text("MRC", format_args!("MPR {mpr}, max WIMM {max_wimm}; control DSCP {control_dscp}, trimmed {trimmed_dscp} and {last_hop_dscp}"));
+        self.text("MRC", format_args!("receives with MPR {mpr}, max WIMM {max_wimm}; control DSCP {control_dscp}, trimmed {trimmed_dscp} and {last_hop_dscp}"));
         let values = json!({ "mpr": mpr, "max_wimm": max_wimm, "control_dscp": control_dscp, "trimmed_dscp": trimmed_dscp, "last_hop_dscp": last_hop_dscp });
         self.info.insert("MRC".into(), values);
         Ok(())

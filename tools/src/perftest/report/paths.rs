@@ -48,10 +48,9 @@ impl Spraying {
         let statuses: Vec<_> =
             party.endpoint.qps().filter_map(|qp| engine.mrc_status(qp).ok()?).collect();
         let first = engine.qp_status(now, party.endpoint.qps().next()?).ok()?;
-        let ipv4 = first.peer?.ipv4().is_some();
         let path = |index: usize| {
             let evs = || statuses.iter().filter_map(move |status| status.evs.get(index));
-            let report = |ev: &EvStatus| PathReport::new(index, ev, ipv4);
+            let report = |ev: &EvStatus| PathReport::new(index, ev);
             let state =
                 evs().map(|ev| ev.state).max_by_key(|state| *state as u8).unwrap_or(EvState::Good);
             let mut sum =
