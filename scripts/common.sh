@@ -33,6 +33,22 @@ install_packages() {
         apt-get -qq install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Unpacks a Debian package into a folder, for one that would start a service if it were installed.
+unpack_package() { # PACKAGE FOLDER
+    local download
+    [[ ! -d $2 ]] && command -v dpkg-query >/dev/null || return 0
+    download=$(mktemp -d)
+    (
+        cd "$download" || exit
+        fetch=(apt-get -qq -o APT::Sandbox::User="$(id -un)" download "$1")
+        "${fetch[@]}" 2>/dev/null || { "${as_root[@]}" apt-get -qq update && "${fetch[@]}"; }
+    )
+    mkdir -p "$2.new"
+    dpkg -x "$download"/*.deb "$2.new"
+    mv "$2.new" "$2"
+    rm -r "$download"
+}
+
 has_rust() { # VERSION
     local found
     found=$(rustc --version 2>/dev/null) || return

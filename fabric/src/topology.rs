@@ -201,6 +201,13 @@ impl Topology {
         self.member(node).leaf.map(|leaf| addresses(leaf, GATEWAY))
     }
 
+    /// A switch's own addresses, in a part of its plane's networks that no leaf has.
+    pub(crate) fn loopbacks(&self, index: usize) -> [IpAddr; 2] {
+        let plane = index / (self.switches.len() / self.shape.planes);
+        let leaf = 15 * 256 + index / 250;
+        addresses((plane, leaf), index % 250 + 1).map(|prefix| prefix.address)
+    }
+
     /// A host's IPv4 and IPv6 address on a plane.
     pub(crate) fn addresses(&self, host: usize, plane: usize) -> [Prefix; 2] {
         addresses(

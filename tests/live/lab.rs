@@ -19,6 +19,11 @@ impl Named {
         Process::start(&format!("exec {XROCE} lab --name {} {arguments}", self.0))
     }
 
+    /// The namespace of one of its nodes.
+    pub fn node(&self, name: &str) -> String {
+        format!("{}-{name}", self.0)
+    }
+
     fn namespaces(&self) -> usize {
         run("ip netns").stdout.matches(&self.0).count()
     }

@@ -8,6 +8,7 @@ mod guest;
 
 mod captures;
 mod datapaths;
+mod doctor;
 mod errors;
 mod filter;
 mod lab;
@@ -18,3 +19,5 @@ mod network;
 mod red;
 mod soft_roce;
 mod tools;
+mod verify;
+mod verify_ssh;

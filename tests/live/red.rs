@@ -3,7 +3,7 @@
 use std::fs;
 
 use crate::guest::{ADDRESS, Guest};
-use crate::rig::Lab;
+use crate::rig::{Lab, XROCE, run};
 
 #[test]
 fn dcqcn_slows_to_the_bottleneck_behind_red_and_priorities_find_their_mqprio_queues() {
@@ -12,6 +12,7 @@ fn dcqcn_slows_to_the_bottleneck_behind_red_and_priorities_find_their_mqprio_que
     let guest = Guest::boot(&lab);
     check_stock_client_in_an_incast(&lab, &guest);
     check_red(&lab, &guest);
+    check_verify(&lab);
     check_classes(&guest);
 }
 
@@ -67,6 +68,17 @@ fn check_red(lab: &Lab, guest: &Guest) {
         "sent {sent} and allowed {limit} of the bottleneck:\n{}",
         rows.join("\n")
     );
+}
+
+/// RED is still on the way, and marks as a switch should.
+fn check_verify(lab: &Lab) {
+    let (client, server) = (&lab.client.name, &lab.server.name);
+    lab.client.sh("ip link set eth0 mtu 1500");
+    let ends = format!("--sender netns/{client}:eth0 --receiver netns/{server}:eth0");
+    let output =
+        run(&format!("{XROCE} verify {ends} --link-rate 8M --trial 1s --check ecn-marking --json"));
+    let report = output.ok().json();
+    assert_eq!([&report["congestion"], &report["checks"][0]["verdict"]], ["slower port", "PASS"]);
 }
 
 /// Priority 3 has a class of its own, on queues 2 and 3. veth delivers on the queue that sent.

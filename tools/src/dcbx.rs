@@ -122,7 +122,7 @@ pub fn flatten(name: &str, value: &Value) -> Vec<(String, String)> {
     vec![(name.into(), text)]
 }
 
-fn host_json(interface: &Interface, driver: &Driver, dcb: Option<&Dcb>) -> Value {
+pub fn host_json(interface: &Interface, driver: &Driver, dcb: Option<&Dcb>) -> Value {
     let of = |end: &DcbSettings| settings_json(end.pfc, end.ets, &end.apps);
     let pauses = HardwarePauses::of(&interface.name, &driver.name);
     let names = pauses.priorities[0]

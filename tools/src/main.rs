@@ -4,6 +4,7 @@ mod console;
 mod dcbx;
 mod decode;
 mod demo;
+mod doctor;
 mod fabric;
 mod output;
 mod paths;
@@ -12,6 +13,7 @@ mod progress;
 mod routing;
 mod stat;
 mod table;
+mod verify;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -27,6 +29,11 @@ use perftest::Test;
 enum Tool {
     /// Two hosts on a veth pair: bandwidth and latency
     Demo,
+    Doctor(doctor::Flags),
+    Verify(Box<verify::Flags>),
+    /// What `verify` starts on each host
+    #[command(hide = true)]
+    Agent,
     Decode(decode::Flags),
     Paths(paths::Flags),
     Stat(stat::Flags),
@@ -56,14 +63,18 @@ fn arguments() -> Vec<OsString> {
     arguments
 }
 
-fn run(matches: &ArgMatches) -> anyhow::Result<()> {
+fn run(matches: &ArgMatches) -> anyhow::Result<ExitCode> {
     if let Some((test, matches)) =
         matches.subcommand().and_then(|(name, matches)| Some((Test::named(name)?, matches)))
     {
-        return perftest::run(test.settings(matches)?, Console::Terminal);
+        return perftest::run(test.settings(matches)?, Console::Terminal)
+            .map(|()| ExitCode::SUCCESS);
     }
-    match Tool::from_arg_matches(matches)? {
+    let done = match Tool::from_arg_matches(matches)? {
         Tool::Demo => demo::run(),
+        Tool::Doctor(flags) => doctor::run(&flags),
+        Tool::Verify(flags) => return verify::run(&flags),
+        Tool::Agent => xroce_verify::live::serve(console::interrupted),
         Tool::Decode(flags) => decode::run(&flags),
         Tool::Paths(flags) => paths::run(&flags),
         Tool::Stat(flags) => stat::run(&flags),
@@ -71,15 +82,15 @@ fn run(matches: &ArgMatches) -> anyhow::Result<()> {
         Tool::Sim(flags) => fabric::sim::run(&flags),
         Tool::Lab(flags) => fabric::lab::run(&flags),
         Tool::Switch(flags) => fabric::switch::run(&flags),
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
-    let Err(error) = run(&command().get_matches_from(arguments())) else {
-        return ExitCode::SUCCESS;
-    };
-    Console::Terminal.note(format_args!("error: {error:#}"));
-    ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    run(&command().get_matches_from(arguments())).unwrap_or_else(|error| {
+        Console::Terminal.note(format_args!("error: {error:#}"));
+        ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+    })
 }
 
 #[cfg(test)]

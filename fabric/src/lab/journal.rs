@@ -19,7 +19,6 @@ const FOLDER: &str = "/run/xroce/labs";
 #[serde(default)]
 pub struct Journal {
     pub source: Source,
-    pub case: String,
     /// Each namespace's name and cookie.
     pub namespaces: Vec<(String, u64)>,
     /// Each switch's process, and when that started.

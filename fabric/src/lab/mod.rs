@@ -143,8 +143,10 @@ impl Lab {
             return Err(LabError::TooLarge(nodes, links));
         }
         check(name)?;
-        let journal =
-            Journal { source: source.clone(), case: case.name.clone(), ..Journal::default() };
+        let journal = Journal {
+            source: Source { case: Some(case.name.clone()), ..source.clone() },
+            ..Journal::default()
+        };
         let mut lab = Self { name: name.into(), journal, case: case.clone() };
         lab.journal.create(name)?;
         let taken = topology
@@ -161,8 +163,7 @@ impl Lab {
     pub fn open(name: &str) -> Result<Self, LabError> {
         check(name)?;
         let journal = Journal::load(name)?;
-        let mut scenario = Scenario::read(&journal.source)?;
-        let case = scenario.select(&journal.case).map(|()| scenario.cases.remove(0))?;
+        let case = Scenario::read(&journal.source)?.cases.remove(0);
         Ok(Self { name: name.into(), journal, case })
     }
 

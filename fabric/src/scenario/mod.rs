@@ -4,10 +4,11 @@ mod events;
 mod paths;
 mod profile;
 mod settings;
-mod tree;
+pub mod tree;
 
 use std::fs::File;
 use std::io::Read;
+use std::net::IpAddr;
 
 use xroce_nic::units::parse_time;
 use xroce_nic::{NEVER, Nanos};
@@ -66,6 +67,7 @@ built_in!(
     "load-balancing",
     "pfc-storm",
     "link-faults",
+    "switch-faults",
     "three-tier",
     "mrc-fat-tree",
     "mrc-live",
@@ -82,12 +84,14 @@ pub struct Source {
     pub text: String,
     /// Changes to every case, each as `KEY=VALUE`.
     pub settings: Vec<String>,
+    /// The name or number of the only case to read, if not all. The changes need suit only that.
+    pub case: Option<String>,
 }
 
 impl Source {
     /// A scenario with this text.
     pub fn new(name: impl Into<String>, text: impl Into<String>) -> Self {
-        Self { name: name.into(), text: text.into(), settings: Vec::new() }
+        Self { name: name.into(), text: text.into(), ..Self::default() }
     }
 
     /// The built-in scenario of this name, or else the file.
@@ -101,29 +105,39 @@ impl Source {
         Self::from_file(name, &format!("Give a file, or one of {}", names.join(", ")))
     }
 
-    fn from_file(name: &str, advice: &str) -> Result<Self> {
+    /// The file of this name. `advice` says what to give if it cannot be read.
+    pub fn from_file(name: &str, advice: &str) -> Result<Self> {
+        Self::from_long_file(name, limits::FILE, advice)
+    }
+
+    /// The same for a file of up to `limit` bytes.
+    pub fn from_long_file(name: &str, limit: u64, advice: &str) -> Result<Self> {
         let (place, mut bytes) = (Place(name.into(), None), Vec::new());
         File::open(name)
-            .and_then(|file| file.take(limits::FILE + 1).read_to_end(&mut bytes))
+            .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
             .map_err(|error| place.error(format!("cannot read it: {error}. {advice}")))?;
-        if bytes.len() as u64 > limits::FILE {
-            return Err(place.error("it is larger than the limit of 1 MiB"));
+        if bytes.len() as u64 > limit {
+            return Err(place.error(format!("it is larger than the limit of {} MiB", limit >> 20)));
         }
-        // Windows saves "Unicode" as UTF-16. In any other encoding, only comments can differ.
-        let units = |unit: fn([u8; 2]) -> u16| {
-            bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()
-        };
-        let text = match bytes[..] {
-            [0xff, 0xfe, ..] => String::from_utf16_lossy(&units(u16::from_le_bytes)),
-            [0xfe, 0xff, ..] => String::from_utf16_lossy(&units(u16::from_be_bytes)),
-            _ => String::from_utf8(bytes.clone())
-                .unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect()),
-        };
-        Ok(Self::new(name, text))
+        Ok(Self::new(name, decode_text(&bytes)))
     }
 }
 
-fn read_version(top: &mut Table) -> Result<()> {
+/// A file's text. Windows saves "Unicode" as UTF-16. In any other encoding, only comments can differ.
+pub fn decode_text(bytes: &[u8]) -> String {
+    let units = |unit: fn([u8; 2]) -> u16| {
+        bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>()
+    };
+    match bytes {
+        [0xff, 0xfe, ..] => String::from_utf16_lossy(&units(u16::from_le_bytes)),
+        [0xfe, 0xff, ..] => String::from_utf16_lossy(&units(u16::from_be_bytes)),
+        _ => String::from_utf8(bytes.into())
+            .unwrap_or_else(|_| bytes.iter().copied().map(char::from).collect()),
+    }
+}
+
+/// Checks a file's `format_version`, if it has one.
+pub fn read_version(top: &mut Table) -> Result<()> {
     let newer =
         |_| format!("this xroce reads version {FORMAT_VERSION}: a later one needs a newer xroce");
     top.read("format_version", |text| number(1, FORMAT_VERSION)(text).map_err(newer)).map(drop)
@@ -153,8 +167,16 @@ impl Scenario {
             &["case"],
             format!("the limit is {} cases", limits::CASES),
         )?;
-        let mut cases = Vec::<Case>::new();
-        for nth in 0..overlays.len().max(1) {
+        let name = |nth: usize| {
+            let mut table = overlays.get(nth).unwrap_or(&base).clone().into_table("case")?;
+            Case::read_name(&mut table, nth)
+        };
+        let (mut cases, mut wanted) = (Vec::<Case>::new(), 0..overlays.len().max(1));
+        if let Some(case) = &source.case {
+            let nth = Self::find(&wanted.map(name).collect::<Result<Vec<_>>>()?, case)?;
+            wanted = nth..nth + 1;
+        }
+        for nth in wanted {
             let mut merged = base.clone();
             overlays.get(nth).into_iter().for_each(|overlay| merged.overlay(overlay.clone()));
             for setting in &source.settings {
@@ -172,19 +194,16 @@ impl Scenario {
         Ok(Self { description, cases })
     }
 
-    /// Keeps only the case with this name or number.
-    pub fn select(&mut self, wanted: &str) -> Result<()> {
-        let names: Vec<_> = self.cases.iter().map(|case| case.name.clone()).collect();
+    /// The place among `names` of the case with this name or number.
+    fn find(names: &[String], wanted: &str) -> Result<usize> {
         let by_number =
             || wanted.parse::<usize>().ok()?.checked_sub(1).filter(|index| *index < names.len());
         let index =
             names.iter().position(|name| name.eq_ignore_ascii_case(wanted)).or_else(by_number);
-        let index = index.ok_or_else(|| {
-            Place(format!("--case {wanted}"), None)
-                .error(format!("the cases are {}", names.join(", ")))
-        })?;
-        self.cases = vec![self.cases.swap_remove(index)];
-        Ok(())
+        index.ok_or_else(|| {
+            let names = names.join(", ");
+            Place(format!("--case {wanted}"), None).error(format!("the cases are {names}"))
+        })
     }
 }
 
@@ -211,13 +230,16 @@ pub struct Case {
 }
 
 impl Case {
+    fn read_name(table: &mut Table, nth: usize) -> Result<String> {
+        let name = table.get::<String>("name")?;
+        Ok(name.map_or(format!("case{}", nth + 1), |name| name.replace(char::is_control, " ")))
+    }
+
     fn read(table: &mut Table, nth: usize) -> Result<Self> {
         for key in ["format_version", "description", "case"] {
             table.node(key);
         }
-        let name = table
-            .get::<String>("name")?
-            .map_or(format!("case{}", nth + 1), |name| name.replace(char::is_control, " "));
+        let name = Self::read_name(table, nth)?;
         let seed = table.read("seed", number(0, u64::MAX))?.unwrap_or(1);
         let duration = table.read("duration", span)?.unwrap_or(10_000_000);
         let settle = table.read("settle", parse_time)?.unwrap_or(duration / 2);
@@ -256,6 +278,12 @@ impl Case {
         !self.flows.is_empty()
     }
 
+    /// The host of this name, counted from 0, and the address that it uses on the first plane.
+    pub fn host(&self, name: &str) -> Option<(usize, IpAddr)> {
+        let Member::Host(host) = self.topology.find(name)? else { return None };
+        Some((host, self.topology.addresses(host, 0)[usize::from(self.nic.ipv6)].address))
+    }
+
     /// The seed of one thing's randomness.
     pub(crate) fn seed_of(&self, kind: u8, index: usize) -> u64 {
         mix(mix(self.seed, kind.into()), index as u64)
@@ -285,6 +313,7 @@ impl Case {
         let member = topology.member(node);
         SwitchSpec {
             gateways: topology.gateways(node).into_iter().flatten().collect(),
+            loopbacks: topology.loopbacks(index).into(),
             usid: Some(member.usid),
             tier: member.tier,
             seed: self.seed_of(b's', index),

@@ -50,7 +50,7 @@ impl Case {
     }
 
     /// A host's uSID paths to all others, as the text of a [`PathProfile`](super::PathProfile).
-    pub(crate) fn profile_text(&self, host: usize) -> Result<String, std::fmt::Error> {
+    pub fn profile_text(&self, host: usize) -> Result<String, std::fmt::Error> {
         let (topology, block, mrc) = (&self.topology, self.policy.usid_block, &self.nic.mrc);
         let mut text =
             format!("format_version = {FORMAT_VERSION}\nmode = \"srv6\"\nblock = \"{block}\"\n");

@@ -6,7 +6,7 @@ use xroce_nic::{Class, Congestion, MrcConfig, Mtu, Nanos, PortConfig, Priorities
 use super::limits;
 use super::tree::{Result, Table, number, truth, word};
 use crate::Shape;
-use crate::switch::{Balancing, Ecn, FastCnp, Pfc, Policy, Trimming, Watchdog};
+use crate::switch::{Balancing, Ecn, FastCnp, Pfc, Policy, Rewrite, Trimming, Watchdog};
 
 /// A time that is more than 0.
 pub fn span(text: &str) -> std::result::Result<Nanos, String> {
@@ -112,6 +112,17 @@ pub fn policy(table: &mut Table) -> Result<Policy> {
     policy.ecn = table.feature("ecn", ecn)?;
     (policy.qos.pfc, policy.pfc) = table.feature("pfc", pfc)?.unwrap_or_default();
     policy.trimming = table.feature("trimming", trimming)?;
+    policy.rewrite = table.feature("rewrite", |table| {
+        Ok(Rewrite {
+            priorities: table.get("priorities")?.unwrap_or(Priorities::ALL),
+            dscp: table.read("dscp", number(0, 63))?,
+            clear_ecn: table.read("clear_ecn", truth)?.unwrap_or(false),
+        })
+    })?;
+    policy.class_mtu = table.feature("class_mtu", |table| {
+        let priorities = table.get("priorities")?.unwrap_or(Priorities::ALL);
+        Ok((priorities, table.read("mtu", number(68, 9216))?.unwrap_or(1500)))
+    })?;
     table.set("usid_block", &mut policy.usid_block, str::parse)?;
     table.set("ev_fields", &mut policy.ev_fields, |text| {
         let widths: Option<Vec<u8>> =
@@ -168,6 +179,7 @@ fn ecn(table: &mut Table) -> Result<Ecn> {
     table.set("pmax", &mut ecn.pmax, parse_probability)?;
     table.set("mark", &mut ecn.on_enqueue, word([("dequeue", false), ("enqueue", true)]))?;
     table.set("last_hop", &mut ecn.last_hop, truth)?;
+    table.set("action", &mut ecn.drop, word([("mark", false), ("drop", true)]))?;
     table.set("drop_not_ect", &mut ecn.drop_not_ect, truth)?;
     table.finish()?;
     table.require(
@@ -200,13 +212,15 @@ fn pfc(table: &mut Table) -> Result<(Priorities, Pfc)> {
         table.read("headroom", parse_size)?,
     );
     let alpha = table.read("alpha", factor)?.unwrap_or(Pfc::default().alpha);
+    let (global, obey) =
+        (table.read("global", truth)?.unwrap_or(false), table.read("obey", truth)?.unwrap_or(true));
     table.finish()?;
     table.require(
         xon.is_none() || xon <= xoff,
         &["xon"],
         "xon needs an xoff that is at least as large",
     )?;
-    Ok((priorities, Pfc { xoff, xon, headroom, alpha }))
+    Ok((priorities, Pfc { xoff, xon, headroom, alpha, global, obey }))
 }
 
 /// What decides a packet's path.

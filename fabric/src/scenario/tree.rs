@@ -34,6 +34,7 @@ impl Place {
     }
 }
 
+/// What reading gives.
 pub type Result<T> = std::result::Result<T, ScenarioError>;
 
 #[derive(Clone, Debug)]
@@ -44,6 +45,7 @@ enum Value {
     Table(Vec<(String, Node)>),
 }
 
+/// A value, a list or a table.
 #[derive(Clone, Debug)]
 pub struct Node {
     place: Place,
@@ -140,6 +142,7 @@ fn lower_literals(text: &str) -> String {
 }
 
 impl Node {
+    /// Reads the text of the file of this name.
     pub fn from_file(name: &str, text: &str) -> Result<Self> {
         let text =
             text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n").replace('\r', "\n");
@@ -150,8 +153,12 @@ impl Node {
 
     /// Reads `switch.ecn.kmin=100KB`. The value needs no quotes.
     pub fn from_setting(setting: &str) -> Result<Self> {
-        let source =
-            Source { name: &format!("--set {}", setting.escape_debug()), lines: Vec::new() };
+        Self::from_setting_in(&format!("--set {}", setting.escape_debug()), setting)
+    }
+
+    /// The same for a setting that errors are to call by `name`.
+    pub fn from_setting_in(name: &str, setting: &str) -> Result<Self> {
+        let source = Source { name, lines: Vec::new() };
         let (key, value) = setting.split_once('=').ok_or_else(|| {
             source.place(0).error("write it as KEY=VALUE, as in switch.ecn.pmax=5%")
         })?;
@@ -193,6 +200,7 @@ impl Node {
         }
     }
 
+    /// Starts to read it as the table of this name.
     pub fn into_table(self, name: &str) -> Result<Table> {
         match self.value {
             Value::Table(entries) => {
@@ -219,7 +227,7 @@ impl Node {
 pub struct Table {
     /// Its dotted name.
     name: String,
-    pub place: Place,
+    pub(crate) place: Place,
     entries: Vec<(String, Node)>,
     asked: Vec<&'static str>,
 }
@@ -234,13 +242,14 @@ impl Table {
         )
     }
 
+    /// A key's value of any kind, if it is given.
     pub fn node(&mut self, key: &'static str) -> Option<Node> {
         self.asked.push(key);
         self.entries.iter().find(|(other, _)| other == key).map(|(_, node)| node.clone())
     }
 
     /// Where the first of these keys that it has was written, or else where it starts.
-    pub fn place_of(&self, keys: &[&str]) -> Place {
+    pub(crate) fn place_of(&self, keys: &[&str]) -> Place {
         let entry = keys.iter().find_map(|key| self.entries.iter().find(|(other, _)| other == key));
         entry.map_or(&self.place, |(_, node)| &node.place).clone()
     }
@@ -250,6 +259,7 @@ impl Table {
         if holds { Ok(()) } else { Err(self.place_of(keys).error(problem)) }
     }
 
+    /// A key's value, if it is given.
     pub fn read<T, E: Display>(
         &mut self,
         key: &'static str,
@@ -274,6 +284,7 @@ impl Table {
         self.read(key, parse).map(|value| value.into_iter().for_each(|value| *target = value))
     }
 
+    /// The same for a type that can read itself.
     pub fn get<T: FromStr<Err: Display>>(&mut self, key: &'static str) -> Result<Option<T>> {
         self.read(key, str::parse)
     }
@@ -359,6 +370,7 @@ impl Table {
     }
 }
 
+/// Reads `true`, `off` and the like.
 pub fn truth(text: &str) -> std::result::Result<bool, &'static str> {
     word([
         ("true", true),

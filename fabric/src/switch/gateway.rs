@@ -1,12 +1,12 @@
-//! The switch as its hosts' gateway: it answers ARP, neighbour discovery and ping, and finds the
-//! hosts' Ethernet addresses. It does so on untagged frames only.
+//! The switch as its hosts' gateway: it answers ARP, neighbour discovery, ping and traceroute, and
+//! finds the hosts' Ethernet addresses. It does so on untagged frames only.
 
 use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv6Addr};
 
 use etherparse::icmpv6::NeighborAdvertisementHeader;
 use etherparse::{ArpEthIpv4Packet, ArpOperation, Icmpv4Type, Icmpv6Type, NetSlice};
-use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+use etherparse::{PacketBuilder, SlicedPacket, TransportSlice, icmpv4, icmpv6};
 use xroce_nic::{Gid, Mac, Nanos};
 
 use super::headers::{Headers, Ip};
@@ -17,6 +17,8 @@ const MAX_NEIGHBOURS: usize = 1 << 16;
 const MAX_WAITING: usize = 64;
 /// How long a frame waits for its neighbour, which is asked once in that time.
 const PATIENCE: Nanos = 500_000_000;
+/// The bytes after the IP header that an ICMP error repeats.
+const QUOTED: usize = 32;
 /// Neighbour discovery's options for the sender's and the target's Ethernet address.
 const SOURCE_MAC: u8 = 1;
 const TARGET_MAC: u8 = 2;
@@ -25,18 +27,20 @@ const TARGET_MAC: u8 = 2;
 pub struct Gateway {
     mac: Mac,
     prefixes: Vec<Prefix>,
+    loopbacks: Vec<IpAddr>,
     neighbours: HashMap<Gid, Mac>,
     /// Routed frames whose neighbour is being asked for, and when they came.
     waiting: VecDeque<(Gid, Nanos, Vec<u8>)>,
-    /// Frames to bridge.
+    /// Frames to forward.
     pub outbox: Vec<Vec<u8>>,
 }
 
 impl Gateway {
-    pub fn new(mac: Mac, prefixes: Vec<Prefix>) -> Self {
+    pub fn new(mac: Mac, prefixes: Vec<Prefix>, loopbacks: Vec<IpAddr>) -> Self {
         Self {
             mac,
             prefixes,
+            loopbacks,
             neighbours: HashMap::new(),
             waiting: VecDeque::new(),
             outbox: Vec::new(),
@@ -170,6 +174,31 @@ impl Gateway {
                     NeighborAdvertisementHeader { router: true, solicited: true, r#override: true };
                 let body = [&target.0[..], &[TARGET_MAC, 1], &self.mac.0].concat();
                 self.send_icmpv6(target.0, back, Icmpv6Type::NeighborAdvertisement(flags), &body);
+            }
+            _ => {}
+        }
+    }
+
+    /// Tells the sender of a TCP or UDP packet that it had no hops left. The report is addressed to
+    /// the switch itself, so that it is routed.
+    #[cold]
+    pub fn report_expiry(&mut self, ip: &Ip, frame: &[u8]) {
+        let loopback = || self.loopbacks.iter().copied().find(|own| own.is_ipv4() == ip.ipv4);
+        let quote = &frame[ip.start..frame.len().min(ip.end + QUOTED)];
+        match (self.facing(ip.source).or_else(loopback).filter(|_| ip.ports != 0), ip.source.ip()) {
+            (Some(IpAddr::V4(own)), IpAddr::V4(source)) => {
+                let kind = Icmpv4Type::TimeExceeded(icmpv4::TimeExceededCode::TtlExceededInTransit);
+                let builder = PacketBuilder::ethernet2(self.mac.0, self.mac.0);
+                let mut report = Vec::new();
+                let built = builder
+                    .ipv4(own.octets(), source.octets(), 64)
+                    .icmpv4(kind)
+                    .write(&mut report, quote);
+                self.outbox.extend(built.ok().map(|()| report));
+            }
+            (Some(IpAddr::V6(own)), _) => {
+                let kind = Icmpv6Type::TimeExceeded(icmpv6::TimeExceededCode::HopLimitExceeded);
+                self.send_icmpv6(own.octets(), (self.mac, ip.source.0), kind, quote);
             }
             _ => {}
         }

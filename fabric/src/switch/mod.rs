@@ -27,7 +27,8 @@ use xroce_nic::{Class, Gid, Mac, Nanos};
 
 pub use counters::Count;
 pub(crate) use headers::complete_checksum;
-pub use policy::{Balancing, Ecn, FastCnp, Pfc, Policy, PortSpec, SwitchSpec, Trimming, Watchdog};
+pub use policy::{Balancing, Ecn, FastCnp, Pfc, Policy, PortSpec, Rewrite, SwitchSpec};
+pub use policy::{Trimming, Watchdog};
 pub use routes::Route;
 pub(crate) use routes::mix;
 pub use srv6::{ADJACENCY, DECAPSULATE};
@@ -87,7 +88,7 @@ impl Switch {
                 .collect(),
             buffer: Buffer::new(&spec.policy, in_flight),
             stations: HashMap::new(),
-            gateway: Gateway::new(spec.mac, spec.gateways.clone()),
+            gateway: Gateway::new(spec.mac, spec.gateways.clone(), spec.loopbacks.clone()),
             routes: Routes::new(&spec.policy, (spec.seed, spec.tier)),
             srv6: Srv6::new(spec),
             sessions: spec.policy.fast_cnp.map(Sessions::new),
@@ -206,6 +207,7 @@ impl Switch {
     #[inline]
     fn route(&mut self, now: Nanos, origin: Origin, ip: &Ip, mut frame: Vec<u8>) {
         if !ip.hop(&mut frame) {
+            self.gateway.report_expiry(ip, &frame);
             return self.drop_unroutable(origin);
         }
         frame[6..12].copy_from_slice(&self.mac.0);
@@ -277,13 +279,16 @@ impl Switch {
         if let Some(reason) = self.ports[index].discards(priority) {
             return self.ports[index].count(priority, reason, 1);
         }
-        let not_ect =
-            || Headers::parse(&frame).is_none_or(|headers| headers.class().traffic_class & 3 == 0);
-        if lossless.is_none()
-            && self.policy.ecn.is_some_and(|ecn| ecn.drop_not_ect)
-            && not_ect()
-            && self.is_congested((index, priority), depth)
+        let ip = || Headers::parse(&frame)?.ip;
+        if let Some((priorities, mtu)) = self.policy.class_mtu
+            && priorities.has(priority)
+            && ip().is_some_and(|ip| frame.len() - ip.start > mtu)
         {
+            return self.ports[index].count(priority, Count::DropBadFrame, 1);
+        }
+        let not_ect = || ip().is_none_or(|ip| ip.traffic_class & 3 == 0);
+        let drops = |ecn: Ecn| ecn.drop || (ecn.drop_not_ect && lossless.is_none() && not_ect());
+        if self.policy.ecn.is_some_and(drops) && self.is_congested((index, priority), depth) {
             return self.ports[index].count(priority, Count::DropWred, 1);
         }
         let trimming = self
@@ -310,7 +315,7 @@ impl Switch {
             None if self.buffer.admit_lossy(depth, len) => {}
             None => return self.ports[index].count(priority, Count::DropQueueFull, 1),
         }
-        if self.policy.ecn.is_some_and(|ecn| ecn.on_enqueue) {
+        if self.policy.ecn.is_some_and(|ecn| ecn.on_enqueue && !ecn.drop) {
             self.mark(now, (index, priority), depth, &mut frame);
         }
         self.ports[index].push(priority, Entry { frame, lossless });
@@ -383,8 +388,7 @@ impl Switch {
     #[inline]
     fn next_frame(&mut self, now: Nanos, index: usize) -> Option<Vec<u8>> {
         let port = &mut self.ports[index];
-        if let Some(pause) = port.holding.poll(now, port.cable.rate) {
-            pause.stops().iter().for_each(|priority| port.count(priority, Count::TxPause, 1));
+        if let Some(pause) = port.poll_pause(now) {
             self.first_pause.get_or_insert(now);
             return Some(pause.to_frame(self.mac).into());
         }
@@ -398,8 +402,13 @@ impl Switch {
         let (priority, mut entry) = port.pop_next()?;
         let depth = port.queues[priority].bytes;
         self.release(&entry);
-        if self.policy.ecn.is_some_and(|ecn| !ecn.on_enqueue) {
+        if self.policy.ecn.is_some_and(|ecn| !ecn.on_enqueue && !ecn.drop) {
             self.mark(now, (index, priority), depth, &mut entry.frame);
+        }
+        if let Some(rewrite) = self.policy.rewrite.filter(|it| it.priorities.has(priority))
+            && let Some(ip) = Headers::parse(&entry.frame).and_then(|headers| headers.ip)
+        {
+            ip.set_traffic_class(&mut entry.frame, rewrite.apply(ip.traffic_class));
         }
         Some(entry.frame)
     }

@@ -1,5 +1,6 @@
 //! A switch's settings.
 
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use xroce_nic::wire::UsidBlock;
@@ -25,6 +26,8 @@ pub struct Ecn {
     pub on_enqueue: bool,
     /// Whether a lossy queue drops a Not-ECT packet that it would have marked.
     pub drop_not_ect: bool,
+    /// Whether every queue, even a lossless one, drops each packet that it would have marked.
+    pub drop: bool,
     /// Whether ports that lead to hosts mark too. Spraying cannot avoid the congestion there.
     pub last_hop: bool,
 }
@@ -37,6 +40,7 @@ impl Default for Ecn {
             pmax: 0.2,
             on_enqueue: false,
             drop_not_ect: false,
+            drop: false,
             last_hop: true,
         }
     }
@@ -70,11 +74,15 @@ pub struct Pfc {
     pub headroom: Option<u64>,
     /// The factor of the dynamic XOFF threshold.
     pub alpha: f64,
+    /// Whether it sends and obeys 802.3x, which stops a whole link, in place of PFC.
+    pub global: bool,
+    /// Whether it stops when it is paused.
+    pub obey: bool,
 }
 
 impl Default for Pfc {
     fn default() -> Self {
-        Self { xoff: None, xon: None, headroom: None, alpha: 0.125 }
+        Self { xoff: None, xon: None, headroom: None, alpha: 0.125, global: false, obey: true }
     }
 }
 
@@ -143,6 +151,24 @@ impl Default for Trimming {
     }
 }
 
+/// What becomes of a packet's DSCP and ECN as it leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rewrite {
+    /// The queues that do it.
+    pub priorities: Priorities,
+    /// Its new DSCP, if any.
+    pub dscp: Option<u8>,
+    /// Whether it becomes Not-ECT.
+    pub clear_ecn: bool,
+}
+
+impl Rewrite {
+    pub(super) fn apply(&self, class: u8) -> u8 {
+        self.dscp.unwrap_or(class >> 2) << 2 | if self.clear_ecn { 0 } else { class & 3 }
+    }
+}
+
 /// How a switch chooses among equal paths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -208,6 +234,10 @@ pub struct Policy {
     pub fast_cnp: Option<FastCnp>,
     /// How it trims, if it does.
     pub trimming: Option<Trimming>,
+    /// What it rewrites, if anything.
+    pub rewrite: Option<Rewrite>,
+    /// Queues that drop IP packets of more than this many bytes.
+    pub class_mtu: Option<(Priorities, usize)>,
     /// The block of the uSIDs.
     pub usid_block: UsidBlock,
     /// The widths of the fields of a structured EV: the leaves', then the spines'.
@@ -233,6 +263,8 @@ impl Default for Policy {
             watchdog: None,
             fast_cnp: None,
             trimming: None,
+            rewrite: None,
+            class_mtu: None,
             usid_block: UsidBlock::default(),
             ev_fields: [8, 8],
             balancing: Balancing::default(),
@@ -278,6 +310,8 @@ pub struct SwitchSpec {
     pub mac: Mac,
     /// Its addresses as a gateway on the bridged ports.
     pub gateways: Vec<Prefix>,
+    /// The addresses from which it reports an expired TTL, where it has none nearer.
+    pub loopbacks: Vec<IpAddr>,
     /// Its ports.
     pub ports: Vec<PortSpec>,
     /// Its settings.
@@ -299,6 +333,7 @@ impl SwitchSpec {
             name: name.into(),
             mac,
             gateways: Vec::new(),
+            loopbacks: Vec::new(),
             ports,
             policy,
             usid: None,

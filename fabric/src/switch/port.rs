@@ -7,7 +7,7 @@ use xroce_nic::{Arbiter, LldpAgent, LldpIdentity, Mac, NEVER, Nanos, PauseReceiv
 use xroce_nic::{Pacer, Priorities, Qos};
 
 use super::counters::{Count, Counts};
-use super::policy::{SwitchSpec, Watchdog};
+use super::policy::{Pfc, SwitchSpec, Watchdog};
 use crate::cable::Cable;
 
 #[derive(Debug)]
@@ -38,6 +38,7 @@ pub struct Port {
     pub queues: [Queue; 8],
     occupied: Priorities,
     arbiter: Arbiter,
+    pfc: Pfc,
     paused: PauseReceiver,
     pub holding: PauseSender,
     /// The queues on which the watchdog has found a storm.
@@ -68,6 +69,7 @@ impl Port {
             queues: Default::default(),
             occupied: Priorities::NONE,
             arbiter: Arbiter::new(policy.qos.weights),
+            pfc: policy.pfc,
             paused: PauseReceiver::default(),
             holding: PauseSender::default(),
             storms: Priorities::NONE,
@@ -110,13 +112,26 @@ impl Port {
     /// As in SONiC, 802.3x and PFC for a lossy priority have no effect.
     pub fn handle_pause(&mut self, now: Nanos, pause: &Pause) {
         if pause.link_wide {
-            return self.count(0, Count::RxLinkPause, 1);
+            self.count(0, Count::RxLinkPause, 1);
         }
-        for priority in pause.stops().iter() {
+        for priority in pause.stops().iter().filter(|_| !pause.link_wide) {
             self.count(priority, Count::RxPause, 1);
             self.queues[priority].last_pause = now;
         }
-        self.paused.handle(now, pause, self.qos.pfc, self.cable.rate);
+        if self.pfc.obey && pause.link_wide == self.pfc.global {
+            let obeyed = if pause.link_wide { Priorities::ALL } else { self.qos.pfc };
+            self.paused.handle(now, pause, obeyed, self.cable.rate);
+        }
+    }
+
+    /// The pause frame that is due, if any.
+    #[inline]
+    pub fn poll_pause(&mut self, now: Nanos) -> Option<Pause> {
+        let pause = self.holding.poll(now, self.cable.rate)?;
+        pause.stops().iter().for_each(|priority| self.count(priority, Count::TxPause, 1));
+        let quanta = [pause.quanta.into_iter().fold(0, u16::max); 8];
+        let global = Pause { link_wide: true, priorities: Priorities::ALL, quanta };
+        Some(if self.pfc.global { global } else { pause })
     }
 
     /// Follows the link's schedule, the pauses' ends and the watchdog.

@@ -9,8 +9,8 @@ const EFFICIENCY: f64 = 4096.0 / 4179.0;
 
 fn run_source(mut source: Source, case: &str, settings: &[&str]) -> CaseResult {
     source.settings = settings.iter().map(|setting| setting.to_string()).collect();
-    let mut scenario = Scenario::read(&source).unwrap();
-    scenario.select(case).unwrap();
+    source.case = Some(case.into());
+    let scenario = Scenario::read(&source).unwrap();
     sim::run(&scenario.cases[0], Some(scenario.cases[0].duration / 10), |_| true).unwrap()
 }
 

@@ -115,7 +115,7 @@ fn cases_and_settings_change_only_what_they_name() {
         format!("{PLAIN}[[case]]\n[[case]]\nname = 'Two'\nswitch.ecn.kmin = '1 KB'"),
     );
     source.settings = vec!["switch.ecn.pmax=50%".into()];
-    let mut scenario = Scenario::read(&source).unwrap();
+    let scenario = Scenario::read(&source).unwrap();
     let marking = |scenario: &Scenario| {
         Vec::from_iter(
             scenario
@@ -126,8 +126,11 @@ fn cases_and_settings_change_only_what_they_name() {
         )
     };
     assert_eq!(marking(&scenario), [(150_000, 0.5), (1000, 0.5)]);
-    scenario.select("two").unwrap();
-    assert_eq!(marking(&scenario), [(1000, 0.5)]);
+    // This Kmax is below the first case's Kmin, which is no reason to refuse the second.
+    source.settings.push("switch.ecn.kmax=2KB".into());
+    assert!(Scenario::read(&source).is_err());
+    source.case = Some("two".into());
+    assert_eq!(marking(&Scenario::read(&source).unwrap()), [(1000, 0.5)]);
 }
 
 #[test]

@@ -49,8 +49,8 @@ impl Choice {
                 .cloned()
                 .chain(self.seed.map(|seed| format!("seed={seed}")))
                 .collect();
-            let mut scenario = Scenario::read(&source)?;
-            self.case.iter().try_for_each(|case| scenario.select(case)).map(|()| (source, scenario))
+            source.case = self.case.clone();
+            Scenario::read(&source).map(|scenario| (source, scenario))
         });
         read.map_err(|error| Usage(error.to_string()))
     }

@@ -1,0 +1,116 @@
+//! A simulated host's end of a link.
+
+use std::collections::VecDeque;
+
+use xroce_nic::link::{Fill, Link};
+use xroce_nic::wire::{Frame, FrameMut, MAX_FRAME};
+use xroce_nic::{Counter, Counters, NEVER, Nanos, Pacer, Priorities};
+
+use crate::Case;
+use crate::cable::Cable;
+use crate::topology::{Jack, Node};
+
+/// The frames that a host's receive ring holds.
+const RING: usize = 512;
+
+/// A receive ring, and a cable that takes one frame at a time.
+#[derive(Debug)]
+pub struct Port {
+    pub(super) jack: Jack,
+    pub(super) cable: Cable,
+    now: Nanos,
+    ring: VecDeque<Vec<u8>>,
+    /// Holds a slow host to its receive rate.
+    intake: Option<Pacer>,
+    overflowed: u64,
+    room: Box<[u8; MAX_FRAME]>,
+    pub(super) sent: Option<(Nanos, Vec<u8>)>,
+}
+
+impl Port {
+    /// A host's port on a plane.
+    pub fn new(case: &Case, host: usize, plane: usize) -> Self {
+        let (topology, jack) = (&case.topology, (Node::Host(host), plane));
+        let link = (topology.rate(jack), topology.shape.delay, case.faults_at(jack));
+        let mut cable = Cable::new(link, 0, case.seed_of(plane as u8, host));
+        cable.start_schedule(0);
+        Self {
+            jack,
+            cable,
+            now: 0,
+            ring: VecDeque::new(),
+            intake: case.nic.receive_rate.map(|rate| Pacer::new(rate, 1)),
+            overflowed: 0,
+            room: Box::new([0; _]),
+            sent: None,
+        }
+    }
+
+    /// Tells it the time, and says whether its link is up.
+    pub fn advance(&mut self, now: Nanos) -> bool {
+        self.now = now;
+        self.cable.update(now);
+        !self.cable.condition.down
+    }
+
+    /// Puts a frame in its ring, if there is room.
+    pub fn deliver(&mut self, frame: Vec<u8>) {
+        match self.ring.len() {
+            RING => self.overflowed += 1,
+            _ => self.ring.push_back(frame),
+        }
+    }
+
+    /// Whether its host can take a frame now.
+    pub fn has_frame(&self) -> bool {
+        !self.is_empty() && self.intake.as_ref().is_none_or(|pacer| pacer.ready_at() <= self.now)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.ring.is_empty()
+    }
+
+    /// When a slow host can take its next frame, or the link changes.
+    pub fn deadline(&self) -> Nanos {
+        let intake = self.intake.as_ref().filter(|_| !self.is_empty());
+        intake.map_or(NEVER, Pacer::ready_at).min(self.cable.next_change)
+    }
+}
+
+impl Link for Port {
+    fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
+        let ready = max > 0 && self.has_frame();
+        let Some(frame) = self.ring.pop_front_if(|_| ready) else { return 0 };
+        self.intake.iter_mut().for_each(|pacer| pacer.charge(self.now, frame.len()));
+        take(Frame::from(&frame[..]));
+        1
+    }
+
+    fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {
+        let free = self.cable.ready_at() <= self.now;
+        let Some(len) =
+            free.then(|| fill(Priorities::ALL, &mut FrameMut::from(&mut self.room[..]))).flatten()
+        else {
+            return 0;
+        };
+        let mut frame = self.room[..len].to_vec();
+        self.sent = self.cable.send(self.now, &mut frame).map(|arrival| (arrival, frame));
+        1
+    }
+
+    fn ready_at(&self) -> Nanos {
+        self.cable.ready_at()
+    }
+
+    fn capacity(&self) -> usize {
+        RING
+    }
+
+    fn waiting(&mut self) -> usize {
+        self.ring.len()
+    }
+
+    fn count_drops(&mut self, counters: &mut Counters) {
+        counters.add(Counter::HostRxRingFull, self.overflowed);
+    }
+}

@@ -1,0 +1,272 @@
+//! `xroce verify` on the lab's switch and on Linux's bridge, and what it writes.
+
+use std::fs;
+use std::path::Path;
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::lab::Named;
+use crate::rig::{Host, Lab, Output, Process, XROCE, decode, exclusive, project, run, until};
+
+fn start(lab: &Named, receiver: &str, flags: &str) -> Process {
+    let [one, two, receiver] =
+        ["h1", "h2", receiver].map(|host| format!("netns/{}:eth0", lab.node(host)));
+    Process::start(&format!(
+        "exec {XROCE} verify --sender {one} --sender {two} --receiver {receiver} {flags}"
+    ))
+}
+
+fn plan() -> String {
+    format!("--plan {}/verify/plans/switch-faults.toml", project().display())
+}
+
+/// The names of the checks with a verdict.
+fn with_verdict(output: &Output, verdict: &str) -> Vec<String> {
+    let checks = output.json()["checks"].as_array().unwrap().clone();
+    checks
+        .iter()
+        .filter(|it| it["verdict"] == verdict)
+        .map(|it| it["name"].as_str().unwrap().into())
+        .collect()
+}
+
+/// What went otherwise, without the plots.
+fn summaries(output: &Output) -> String {
+    let line = |it: &Value| {
+        format!("{} {} {} {}\n", it["verdict"], it["name"], it["summary"], it["numbers"])
+    };
+    output.json()["checks"].as_array().unwrap().iter().map(line).collect::<String>()
+        + &output.stderr
+}
+
+/// The page as Chromium has built it. It runs where there is no network to reach.
+fn in_chromium(host: &Host, file: &Path) -> String {
+    let profile = tempfile::tempdir().unwrap();
+    let flags = "--headless --no-sandbox --disable-gpu --no-first-run --disable-background-networking --disable-component-update --disable-sync";
+    let (profile, file) = (profile.path().display(), file.display());
+    host.start(&format!("chromium {flags} --user-data-dir={profile} --dump-dom file://{file}"))
+        .finish()
+        .ok()
+        .stdout
+}
+
+#[test]
+fn a_correct_switch_passes_live_in_under_two_minutes_and_its_bundle_opens() {
+    require!(root);
+    let (_turn, lab, folder) = (exclusive(), Named::new(), tempfile::tempdir().unwrap());
+    lab.start("up switch-faults --case correct").finish().ok();
+    let bundle = folder.path().join("bundle");
+    let output =
+        start(&lab, "h3", &format!("{} --check all --json --bundle {}", plan(), bundle.display()))
+            .finish();
+    assert_eq!(
+        (output.status, with_verdict(&output, "SKIPPED")),
+        (Some(0), vec!["ecmp".into()]),
+        "{}",
+        summaries(&output)
+    );
+    output.says("Pausing the switch port of").says("Provoking the watchdog");
+
+    let page = in_chromium(&Host::new("browser"), &bundle.join("report.html"));
+    for title in [
+        "The marking curve",
+        "Rates under DCQCN",
+        "Pauses without congestion control",
+        "Latency under DCQCN",
+    ] {
+        let figure = page.split(title).nth(1).and_then(|rest| rest.split("</figure>").next());
+        assert!(figure.is_some_and(|svg| svg.contains("<polyline")), "{title}");
+    }
+    let frames = decode(&bundle.join("sender1.pcap"));
+    assert!(frames.len() > 1000, "{}", frames.len());
+    let tshark = |filter| {
+        run(&format!("tshark -r {}/receiver.pcap -Y '{filter}'", bundle.display())).ok().stdout
+    };
+    for filter in ["macc.opcode == 0x0101", "ip.dsfield.ecn == 3", "infiniband.bth.opcode == 129"] {
+        assert!(!tshark(filter).is_empty(), "{filter}");
+    }
+    let counters: Value =
+        serde_json::from_slice(&fs::read(bundle.join("counters.json")).unwrap()).unwrap();
+    assert!(counters["hosts"][0]["counters"]["rx_prio3_pause"].as_u64() > Some(0), "{counters}");
+
+    // Without pauses, the depth comes from delay, by the kernel's stamps. How well depends on the load.
+    let output =
+        start(&lab, "h3", &format!("{} --check ecn-curve --no-pause --json", plan())).finish();
+    let numbers = &output.json()["checks"][0]["numbers"];
+    assert!(output.status != Some(1) && numbers["depth_from"] == "delay", "{}", summaries(&output));
+    assert!(numbers["marks"].as_u64() > Some(0), "{numbers}");
+}
+
+#[test]
+fn planted_faults_are_caught_and_named_live() {
+    require!(root);
+    let (_turn, lab) = (exclusive(), Named::new());
+    for (case, check, name) in [
+        ("no-ecn", "ecn-marking", "no ECN profile"),
+        ("kmin-above-xoff", "ecn-before-pfc", "Kmin is above the sum"),
+        ("pfc-off", "pfc-lossless", "PFC is off"),
+        ("wrong-priority", "dcbx", "PFC on 4, not 3"),
+        ("global-pause", "pfc-isolation", "global pause"),
+        ("dscp-rewritten", "path", "DSCP 26 arrives as DSCP 0"),
+        ("no-jumbo", "path", "DSCP 26 is dropped above a RoCE MTU of 1024"),
+        ("cnp-behind-data", "cnp", "reverse traffic congests"),
+        ("pauses-ignored", "pfc-honoured", "received pauses are ignored"),
+        ("no-watchdog", "pfc-watchdog", "the watchdog is off"),
+    ] {
+        lab.start(&format!("up switch-faults --case {case}")).finish().ok();
+        let output = start(&lab, "h3", &format!("{} --check {check}", plan())).finish();
+        assert_eq!(
+            output.says(&format!("FAIL          {check}")).says(name).status,
+            Some(1),
+            "{output}"
+        );
+        lab.start("down").finish().ok();
+    }
+}
+
+#[test]
+fn ecmp_and_srv6_see_all_four_spines_live() {
+    require!(root);
+    let (_turn, lab) = (exclusive(), Named::new());
+    let shape = "--set topology.leaves=2 --set topology.spines=4 --set topology.hosts_per_leaf=2";
+    lab.start(&format!("up switch-faults --case correct {shape}")).finish().ok();
+    for version in ["", "--ipv6"] {
+        let output =
+            start(&lab, "h3", &format!("--check ecmp,srv6 --expect ecmp.paths=4 {version}"))
+                .finish();
+        output.ok().says("took 4 paths").says("over 4 uSID paths");
+    }
+}
+
+/// Two senders and the server on a Linux bridge, whose port to the server is held to 50 Mb/s.
+fn bottleneck() -> (Lab, Host, String) {
+    let (lab, other) = (Lab::bridged_with("mtu 1500"), Host::new("other"));
+    other.cable("eth0", &lab.middle, "p3", "");
+    other.sh("ip address add 10.0.0.3/24 dev eth0");
+    lab.middle.sh(
+        "ip link set p3 master br0; tc qdisc add dev p2 root tbf rate 50mbit burst 32k limit 200k",
+    );
+    let [one, two, receiver] =
+        [&lab.client, &other, &lab.server].map(|host| format!("netns/{}:eth0", host.name));
+    (lab, other, format!("exec {XROCE} verify --sender {one} {two} --receiver {receiver}"))
+}
+
+#[test]
+fn a_plain_bridge_fails_and_an_lldp_name_stays_text_in_every_output() {
+    require!(root);
+    const NAME: &str = "<img src=x onerror=document.write(7*191)>]]>&\u{1b}[2J";
+    let (lab, _other, verify) = bottleneck();
+    let [html, junit, bundle, name] =
+        ["report.html", "junit.xml", "case.tar.gz", "name"].map(|name| lab.file(name));
+    let outputs = format!(
+        "--html {} --junit {} --bundle {}",
+        html.display(),
+        junit.display(),
+        bundle.display()
+    );
+    let mut process =
+        Process::start(&format!("{verify} --check ecn-marking,pfc-lossless,dcbx {outputs}"));
+    process.await_output("Congesting");
+    fs::write(&name, NAME).unwrap();
+    let speak = |port| {
+        format!(
+            "cat {} >/proc/sys/kernel/hostname; exec {XROCE} dcbx -d {port} --stay --pfc 3",
+            name.display()
+        )
+    };
+    let _speakers = ["p1", "p2", "p3"]
+        .map(|port| lab.middle.start(&format!("unshare --uts sh -c '{}'", speak(port))));
+    let output = process.finish();
+    output
+        .says("FAIL          ecn-marking     congested but unmarked")
+        .says("FAIL          pfc-lossless");
+    assert!(
+        output.status == Some(1) && output.says(&NAME[..44]).stdout.find('\u{1b}').is_none(),
+        "{output}"
+    );
+
+    let page = in_chromium(&lab.middle, &html);
+    assert!(
+        page.contains("&lt;img src=x onerror") && !page.contains("<img") && page.contains("<svg"),
+        "{page}"
+    );
+    let xml = in_chromium(&lab.middle, &junit);
+    assert!(xml.contains("failures=\"2\"") && !xml.contains("parsererror"), "{xml}");
+    run(&format!("tar -tzf {}", bundle.display())).ok().says("xroce-verify/receiver.pcap");
+
+    // Without the bottleneck, and with senders too slow to make one, nothing is known.
+    lab.middle.sh("tc qdisc replace dev p2 root pfifo");
+    let output = run(&format!(
+        "{verify} --check ecn-marking --link-rate 20M --baseline {} --json",
+        bundle.display()
+    ));
+    let (report, change) = (
+        output.json(),
+        serde_json::json!({ "what": "ecn-marking", "before": "FAIL", "now": "INCONCLUSIVE" }),
+    );
+    assert_eq!(
+        (output.status, &report["changes"][0]),
+        (Some(3), &change),
+        "{}",
+        summaries(&output)
+    );
+}
+
+#[test]
+fn a_run_that_is_cut_short_keeps_what_it_found_and_leaves_nothing_behind() {
+    require!(root);
+    let (lab, other, verify) = bottleneck();
+    let begin = || {
+        let mut process = Process::start(&format!(
+            "{verify} --link-rate 100M --check path,classification --json"
+        ));
+        process.await_output("progress: ");
+        process
+    };
+    let process = begin();
+    process.signal(Signal::SIGKILL);
+    until("the agents end", || {
+        [&lab.client, &other, &lab.server].iter().all(|host| !host.has_xdp())
+    });
+
+    let process = begin();
+    other.sh("ip link delete eth0");
+    let output = process.finish();
+    output.fails(1, &[&other.name, "eth0"]);
+    assert_eq!(
+        [with_verdict(&output, "PASS"), with_verdict(&output, "INCONCLUSIVE")],
+        [["path"], ["classification"]]
+    );
+}
+
+#[test]
+fn wrong_usage_is_refused_before_anything_starts() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, ends) = (folder.path().display(), "--sender netns/a:eth0 --receiver netns/b:eth0");
+    fs::write(folder.path().join("notes"), "{}").unwrap();
+    for (flags, problem) in [
+        ("--sender eth0 --receiver :eth1".into(), "HOST:IF"),
+        ("--sender :eth0 --receiver :eth0".into(), "given twice"),
+        ("--sender=-oProxyCommand=x:eth0 --receiver :eth1".into(), "does not start with -"),
+        (format!("{ends} --check ecn"), "the checks are path, dcbx"),
+        (format!("{ends} --kmin 2MB --kmax 1MB"), "--kmax: kmax is below kmin"),
+        (format!("{ends} --config-db {path}/notes"), "PORT_QOS_MAP"),
+        (format!("{ends} --baseline {path}/notes"), "no earlier report"),
+        (format!("{ends} --bundle {path}"), "holds other files"),
+        ("--sim switch-faults --receiver h9".into(), "it has h1 to h3"),
+    ] {
+        run(&format!("{XROCE} verify {flags}")).fails(2, &[problem]);
+    }
+}
+
+#[test]
+fn the_exit_status_follows_the_verdict_in_the_simulator() {
+    let status = |flags| run(&format!("{XROCE} verify --sim switch-faults {flags}")).status;
+    let runs = [
+        "--physical --check ecn-marking",
+        "--case no-ecn --check ecn-marking",
+        "--physical --check pfc-honoured",
+    ];
+    assert_eq!(runs.map(status), [0, 1, 3].map(Some));
+}

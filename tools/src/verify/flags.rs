@@ -1,0 +1,276 @@
+//! `verify`'s command line.
+
+use std::path::PathBuf;
+
+use xroce_fabric::Scenario;
+use xroce_fabric::scenario::Source;
+use xroce_nic::units::parse_time;
+use xroce_nic::{Nanos, Rate};
+use xroce_verify::live::{End, Launch};
+use xroce_verify::{Check, Options, Plan, PlanSource};
+
+use crate::console::Usage;
+use crate::perftest::{DatapathChoice, datapath};
+
+const MAX_SENDERS: usize = 16;
+/// A `config_db.json` with many ports and ACLs.
+const MAX_CONFIG_DB: u64 = 64 << 20;
+const PLAN: &str = "What the switch should be set to";
+const HOSTS: &str = "Hosts";
+const OUTPUT: &str = "Output";
+
+fn checks_help() -> String {
+    let lines = Check::ALL.iter().map(|check| format!("  {check:<16}{}\n", check.meaning()));
+    format!(
+        "Checks:\n{}\nExit status: 0 if all that ran pass, 1 for a FAIL or an error, 2 for wrong usage, 3 for INCONCLUSIVE.",
+        lines.collect::<String>()
+    )
+}
+
+fn trial_length(text: &str) -> Result<Nanos, String> {
+    let length = parse_time(text).map_err(|error| error.to_string())?;
+    Some(length)
+        .filter(|length| (1_000_000..=2_000_000_000).contains(length))
+        .ok_or("use 1 ms to 2 s".into())
+}
+
+/// Say whether a switch does ECN and PFC right, from two or three ordinary hosts on it
+#[derive(Debug, clap::Args)]
+#[command(after_help = checks_help())]
+pub struct Flags {
+    /// A host that sends: HOST:IF or USER@HOST:IF by ssh, netns/NAME:IF, or :IF here. Two make an incast
+    #[arg(long = "sender", value_name = "END", num_args = 1.., required_unless_present = "sim")]
+    senders: Vec<String>,
+    /// The host whose switch port is congested
+    #[arg(long, value_name = "END", required_unless_present = "sim")]
+    receiver: Option<String>,
+    /// Only these checks; `all` adds pfc-watchdog to the usual ones
+    #[arg(long = "check", value_name = "NAME,...", value_delimiter = ',')]
+    checks: Vec<String>,
+    /// Never send pause frames
+    #[arg(long)]
+    no_pause: bool,
+    /// The length of one trial, which must be enough to fill the switch's buffer [default: 500ms]
+    #[arg(long, value_name = "TIME", value_parser = trial_length)]
+    pub trial: Option<Nanos>,
+
+    /// A plan file, in TOML
+    #[arg(long, value_name = "FILE", help_heading = PLAN)]
+    plan: Option<String>,
+    /// A SONiC config_db.json, for the tables of --port
+    #[arg(long, value_name = "FILE", help_heading = PLAN)]
+    config_db: Option<String>,
+    /// The switch port that leads to the receiver
+    #[arg(long, value_name = "NAME", help_heading = PLAN)]
+    port: Option<String>,
+    /// RoCE's DSCP [default: one that is lossless, 26 if that is]
+    #[arg(long, value_name = "N", help_heading = PLAN)]
+    dscp: Option<String>,
+    /// Its priority [default: by the map]
+    #[arg(long, value_name = "N", help_heading = PLAN)]
+    priority: Option<String>,
+    /// Its PCP, which also tags frames on an interface without a VLAN
+    #[arg(long, value_name = "N", help_heading = PLAN)]
+    pcp: Option<String>,
+    /// The CNPs' DSCP [default: 48]
+    #[arg(long, value_name = "N", help_heading = PLAN)]
+    cnp_dscp: Option<String>,
+    /// The lossless priorities, as in 3,4
+    #[arg(long, value_name = "LIST", help_heading = PLAN)]
+    pfc: Option<String>,
+    /// shift, sonic or pcp, and any changes, as in sonic,26:3
+    #[arg(long, value_name = "MAP", help_heading = PLAN)]
+    priority_map: Option<String>,
+    /// The queue depth at which marks begin
+    #[arg(long, value_name = "SIZE", help_heading = PLAN)]
+    kmin: Option<String>,
+    /// The depth above which all is marked
+    #[arg(long, value_name = "SIZE", help_heading = PLAN)]
+    kmax: Option<String>,
+    /// The probability at Kmax, as in 5%
+    #[arg(long, value_name = "SHARE", help_heading = PLAN)]
+    pmax: Option<String>,
+    /// Any key of a plan, as in watchdog.detection=200ms
+    #[arg(long, value_name = "KEY=VALUE", help_heading = PLAN)]
+    expect: Vec<String>,
+
+    /// The ssh command, with any options
+    #[arg(long, value_name = "COMMAND", default_value = "ssh", help_heading = HOSTS)]
+    ssh: String,
+    /// Where xroce is on remote hosts
+    #[arg(long, value_name = "PATH", default_value = "xroce", help_heading = HOSTS)]
+    remote_xroce: String,
+    /// Hold every host to this rate, for virtual links without one
+    #[arg(long, value_name = "RATE", conflicts_with = "sim", help_heading = HOSTS)]
+    link_rate: Option<Rate>,
+    /// auto, zerocopy, native, generic or packet
+    #[arg(long, default_value = "auto", value_name = "NAME", value_parser = datapath, conflicts_with = "sim", help_heading = HOSTS)]
+    datapath: DatapathChoice,
+    /// Use IPv6, even if the hosts have IPv4
+    #[arg(long, conflicts_with = "sim", help_heading = HOSTS)]
+    ipv6: bool,
+    /// Run in virtual time on a scenario, such as switch-faults. An END is then h1, h2 and so on
+    #[arg(long, value_name = "SCENARIO", help_heading = HOSTS)]
+    sim: Option<String>,
+    /// Its case [default: the first]
+    #[arg(long, value_name = "NAME", requires = "sim", help_heading = HOSTS)]
+    case: Option<String>,
+    /// Change a key of it, as in switch.ecn.pmax=5%
+    #[arg(long = "set", value_name = "KEY=VALUE", requires = "sim", help_heading = HOSTS)]
+    settings: Vec<String>,
+    /// Model its hosts on physical NICs
+    #[arg(long, requires = "sim", help_heading = HOSTS)]
+    pub physical: bool,
+
+    /// Print one JSON document instead of the summary
+    #[arg(long, help_heading = OUTPUT)]
+    pub json: bool,
+    /// Show every check's numbers and commands, not only where it does not pass
+    #[arg(short, long, help_heading = OUTPUT)]
+    pub verbose: bool,
+    /// Write a report with plots, as one HTML file
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    pub html: Option<PathBuf>,
+    /// Write JUnit XML
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    pub junit: Option<PathBuf>,
+    /// Save reports, settings, counters and captures, in a folder or a .tar.gz
+    #[arg(long, value_name = "PATH", help_heading = OUTPUT)]
+    pub bundle: Option<PathBuf>,
+    /// Show what has changed since an earlier run's JSON or bundle
+    #[arg(long, value_name = "PATH", help_heading = OUTPUT)]
+    pub baseline: Option<PathBuf>,
+}
+
+fn usage(error: impl std::fmt::Display) -> Usage {
+    Usage(format!("{error:#}"))
+}
+
+impl Flags {
+    /// The senders and the receiver, as they were written.
+    fn written(&self) -> Result<Vec<&String>, Usage> {
+        let all: Vec<_> = self.senders.iter().chain(&self.receiver).collect();
+        if self.senders.len() > MAX_SENDERS {
+            return Err(usage(format!("the limit is {MAX_SENDERS} senders")));
+        }
+        match (1..all.len()).find(|nth| all[..*nth].contains(&all[*nth])) {
+            Some(nth) => Err(usage(format!(
+                "{:?} is given twice: each end needs a port of its own",
+                all[nth]
+            ))),
+            None => Ok(all),
+        }
+    }
+
+    pub fn ends(&self) -> Result<Vec<End>, Usage> {
+        let end = |text: &String| {
+            text.parse().map_err(|problem| usage(format!("{text:?} is no END: {problem}")))
+        };
+        self.written()?.into_iter().map(end).collect()
+    }
+
+    /// By default the last host receives, and the first two of the others send.
+    pub fn simulated_hosts(&self, count: usize) -> Result<Vec<String>, Usage> {
+        let name = |text: &String| text.trim_end_matches(":eth0").to_lowercase();
+        let receiver = self.receiver.as_ref().map_or(format!("h{count}"), name);
+        let mut hosts: Vec<_> =
+            self.written()?[..self.senders.len()].iter().copied().map(name).collect();
+        if hosts.is_empty() {
+            hosts.extend(
+                (1..=count)
+                    .map(|number| format!("h{number}"))
+                    .filter(|host| *host != receiver)
+                    .take(2),
+            );
+        }
+        if hosts.is_empty() || hosts.contains(&receiver) {
+            return Err(usage(format!("{receiver} receives, so it takes another host to send")));
+        }
+        hosts.push(receiver);
+        Ok(hosts)
+    }
+
+    pub fn scenario(&self) -> Result<Option<Scenario>, Usage> {
+        let read = |name: &String| {
+            let mut source = Source::open(name)?;
+            (source.settings, source.case) =
+                (self.settings.clone(), self.case.clone().or(Some("1".into())));
+            // Without flows, a fault lasts for the whole run.
+            source.settings.push("flow=[]".into());
+            Scenario::read(&source)
+        };
+        self.sim.as_ref().map(read).transpose().map_err(usage)
+    }
+
+    pub fn plan(&self) -> Result<Plan, Usage> {
+        let mut source = PlanSource::default();
+        let config_db = |name: &String| {
+            Source::from_long_file(
+                name,
+                MAX_CONFIG_DB,
+                "Give the switch's /etc/sonic/config_db.json",
+            )
+        };
+        source.config_db = self
+            .config_db
+            .as_ref()
+            .map(config_db)
+            .transpose()
+            .map_err(usage)?
+            .map(|file| (file, self.port.clone()));
+        source.file = self
+            .plan
+            .as_ref()
+            .map(|name| Source::from_file(name, "Give a plan file"))
+            .transpose()
+            .map_err(usage)?;
+        let flags = [
+            ("port", self.port.as_ref().filter(|_| self.config_db.is_none())),
+            ("dscp", self.dscp.as_ref()),
+            ("priority", self.priority.as_ref()),
+            ("pcp", self.pcp.as_ref()),
+            ("cnp_dscp", self.cnp_dscp.as_ref()),
+            ("pfc", self.pfc.as_ref()),
+            ("priority_map", self.priority_map.as_ref()),
+            ("ecn.kmin", self.kmin.as_ref()),
+            ("ecn.kmax", self.kmax.as_ref()),
+            ("ecn.pmax", self.pmax.as_ref()),
+        ];
+        for (key, value) in flags.into_iter().filter_map(|(key, value)| Some((key, value?))) {
+            let flag = key.trim_start_matches("ecn.").replace('_', "-");
+            source.settings.push((
+                format!("--{flag}"),
+                format!("{key}={}", serde_json::Value::from(&**value)),
+            ));
+        }
+        source.settings.extend(
+            self.expect.iter().map(|it| (format!("--expect {}", it.escape_debug()), it.clone())),
+        );
+        Plan::read(&source).map_err(usage)
+    }
+
+    pub fn options(&self) -> Result<Options, Usage> {
+        let mut options = Options::default();
+        for name in &self.checks {
+            match name.trim().eq_ignore_ascii_case("all") {
+                true => options.all = true,
+                false => options.named.push(
+                    name.parse()
+                        .map_err(|known| usage(format!("there is no check {name:?}: {known}")))?,
+                ),
+            }
+        }
+        options.trial = self.trial.unwrap_or(options.trial);
+        (options.may_pause, options.ipv6, options.capture) =
+            (!self.no_pause, self.ipv6, self.bundle.is_some());
+        Ok(options)
+    }
+
+    pub fn launch(&self) -> Launch {
+        let mut launch = Launch::default();
+        launch.ssh = self.ssh.split_whitespace().map(String::from).collect();
+        launch.remote_xroce = self.remote_xroce.clone();
+        (launch.link_rate, launch.datapath) = (self.link_rate, self.datapath);
+        launch
+    }
+}

@@ -1,0 +1,133 @@
+//! What every output says in the same words. Names from users and from the wire stay text.
+
+use serde_json::Value;
+use xroce_nic::Rate;
+use xroce_nic::units::{show_size, show_time};
+use xroce_verify::report::{HostReport, Packets, Report, Verdict};
+
+/// Without what would steer a terminal or reorder a line.
+pub fn plain(text: &str) -> String {
+    text.replace(|c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}'), " ")
+}
+
+/// The same for HTML and XML, as content or as an attribute. Lines stay lines.
+pub fn escaped(text: &str) -> String {
+    let text = text.lines().map(plain).collect::<Vec<_>>().join("\n");
+    [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&quot;"), ('\'', "&#39;")]
+        .iter()
+        .fold(text, |text, (from, to)| text.replace(*from, to))
+}
+
+/// A number's name without its unit, and its value with that.
+pub fn number(name: &str, value: &Value) -> (String, String) {
+    let with_unit = |(stem, unit): (&str, &str)| {
+        let value: f64 = format!("{:.3e}", value.as_f64()?).parse().ok()?;
+        let shown = match unit {
+            "bytes" if value < 10_000.0 => format!("{value} B"),
+            "bytes" => show_size(value as u64),
+            "us" => show_time((value * 1e3) as u64),
+            "ms" => show_time((value * 1e6) as u64),
+            "gbps" => Rate::from_gbps(value).to_string(),
+            _ => return None,
+        };
+        Some((stem.to_owned(), shown))
+    };
+    let bare = || (name.to_owned(), value.as_str().map_or_else(|| value.to_string(), String::from));
+    let (name, value) = name.rsplit_once('_').and_then(with_unit).unwrap_or_else(bare);
+    (name.replace('_', " "), value)
+}
+
+pub const HOST_TITLES: [&str; 8] =
+    ["role", "host", "driver", "datapath", "pausing", "switch port", "link", "MTU"];
+
+pub fn host_cells(host: &HostReport) -> [String; 8] {
+    let info = &host.info;
+    [
+        host.role.clone(),
+        info.name.clone(),
+        info.driver.clone(),
+        info.datapath.clone(),
+        if info.hardware_pausing { "hardware" } else { "software" }.into(),
+        host.neighbour
+            .as_ref()
+            .map_or("unknown".into(), |(system, port)| format!("{system} {port}")),
+        Rate::from_bps(info.link_bps).to_string(),
+        info.mtu.to_string(),
+    ]
+    .map(|cell| plain(&cell))
+}
+
+/// Which class was tested, and how.
+pub fn setting(report: &Report) -> String {
+    let planned = |key: &str| {
+        report
+            .plan
+            .lines()
+            .find_map(|line| line.strip_prefix(key)?.strip_prefix(" = "))
+            .unwrap_or("?")
+    };
+    let congestion = match report.congestion.as_deref() {
+        Some("incast") => " Congestion came from incast.".into(),
+        Some(method) => format!(" Congestion came from a {method}."),
+        None => String::new(),
+    };
+    format!(
+        "RoCE has DSCP {} on priority {}, and CNPs DSCP {}.{congestion}",
+        planned("dscp"),
+        planned("priority"),
+        planned("cnp_dscp")
+    )
+}
+
+pub fn packets(packets: &Packets) -> String {
+    let Packets {
+        sent, received, trimmed, lost_at_sender, lost_in_fabric, lost_at_receiver, ..
+    } = packets;
+    let trimmed = if *trimmed > 0 { format!(", {trimmed} trimmed") } else { String::new() };
+    format!(
+        "{sent} packets sent, {received} received{trimmed}; lost {lost_at_sender} at senders, {lost_in_fabric} in the fabric, {lost_at_receiver} at receivers"
+    )
+}
+
+/// The same for a run, in which some loss is meant.
+pub fn all_packets(report: &Report) -> String {
+    let overflows =
+        |name: &str| ["classification", "cnp", "pfc-watchdog", "trimming"].contains(&name);
+    let meant: u64 = report
+        .checks
+        .iter()
+        .filter(|check| overflows(&check.name))
+        .map(|check| check.packets.lost_in_fabric)
+        .sum();
+    let note = if meant > 0 {
+        format!(" Of the fabric's, {meant} were in checks that overflow lossy queues on purpose.")
+    } else {
+        String::new()
+    };
+    format!("{}.{note}", packets(&report.packets))
+}
+
+pub fn count(report: &Report, verdict: Verdict) -> usize {
+    report.checks.iter().filter(|check| check.verdict == verdict).count()
+}
+
+/// How many checks gave each verdict, and in what time.
+pub fn tally(report: &Report) -> String {
+    let kinds = [
+        (Verdict::Fail, "failed"),
+        (Verdict::Inconclusive, "inconclusive"),
+        (Verdict::Pass, "passed"),
+        (Verdict::Skipped, "skipped"),
+    ];
+    let counts = kinds
+        .iter()
+        .map(|(verdict, word)| (count(report, *verdict), word))
+        .filter(|(count, _)| *count > 0);
+    let counts: Vec<_> = counts.map(|(count, word)| format!("{count} {word}")).collect();
+    format!(
+        "{}, in {:.1} s{}",
+        counts.join(", "),
+        report.seconds,
+        if report.started.is_none() { " of virtual time" } else { "" }
+    )
+}

@@ -1,0 +1,161 @@
+//! `classification`: a short overload in each of the 64 DSCPs.
+
+use anyhow::Result;
+use xroce_nic::{Priorities, PriorityMap};
+
+use super::{Judgement, fail, pass, ranges, unsure};
+use crate::report::Plot;
+use crate::session::{Method, Session};
+use crate::trial::Trial;
+
+#[derive(Clone, Copy)]
+struct Seen {
+    dscp: u8,
+    paused: Priorities,
+    /// It brought pauses of any kind.
+    lossless: bool,
+    /// It overflowed without any.
+    lossy: bool,
+    marked: bool,
+    /// The percentages that were marked, and that the fabric lost or trimmed.
+    shares: [f64; 2],
+}
+
+/// Whether the plan has a DSCP lossless, and whether marked, as far as it says.
+fn expected(session: &Session<'_>, dscp: u8) -> (Option<bool>, Option<bool>) {
+    let (plan, priority) = (session.plan, session.roce.priority_of(dscp));
+    let of = |priorities: Option<Priorities>| match &plan.map {
+        _ if dscp == session.roce.dscp => Some(priorities.is_none_or(|it| it.has(priority))),
+        Some(PriorityMap::Dscp(_)) => priorities.map(|it| it.has(priority)),
+        _ => None,
+    };
+    (of(plan.pfc), of(plan.ecn.priorities))
+}
+
+fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> {
+    // A missing pause is a fault only where one is due, so only there is it worth a full trial.
+    let hasty = expected(session, dscp).0 != Some(true);
+    let length = if dscp == session.roce.dscp { session.span } else { session.span / 4 };
+    let outcome = session.run(Trial { hasty, ..session.overload(dscp, length, method) })?;
+    let (pauses, pressed) = (outcome.pauses(), session.is_pressed(&outcome, outcome.all()));
+    let lossless = pauses.total() > 0;
+    let (packets, marks) = (outcome.packets(outcome.all()), outcome.marked(outcome.all()));
+    let shares = [marks, packets.lost_in_fabric + packets.trimmed]
+        .map(|count| 100.0 * count as f64 / packets.sent.max(1) as f64);
+    Ok(Seen {
+        dscp,
+        paused: pauses.priorities(),
+        lossless,
+        lossy: pressed && !lossless,
+        marked: marks > 0,
+        shares,
+    })
+}
+
+fn dscps(seen: &[Seen], pick: impl Fn(&Seen) -> bool) -> Option<String> {
+    seen.iter().any(&pick).then(|| ranges(seen.iter().filter(|it| pick(it)).map(|it| it.dscp)))
+}
+
+/// Each way in which what was seen differs from the plan, with its causes.
+fn faults(
+    session: &Session<'_>,
+    seen: &[Seen],
+    sees_pauses: bool,
+) -> Vec<(String, &'static [&'static str])> {
+    let (lossless, marked) =
+        (|it: &Seen| expected(session, it.dscp).0, |it: &Seen| expected(session, it.dscp).1);
+    let is_misplaced =
+        |it: &Seen| !it.paused.is_empty() && !it.paused.has(session.roce.priority_of(it.dscp));
+    let rules: [(Option<String>, &str, &[&str]); 5] = [
+        (
+            dscps(seen, |it| lossless(it) == Some(true) && it.lossy && sees_pauses),
+            "should be lossless, and is dropped without a pause",
+            &[
+                "PFC is off",
+                "PFC is on the wrong priority",
+                "DSCP is not trusted, or is mapped to another priority",
+                "WRED drops in the lossless queue",
+            ],
+        ),
+        (
+            dscps(seen, |it| lossless(it) == Some(true) && is_misplaced(it)),
+            "is paused on another priority than planned",
+            &["DSCP is mapped to the wrong priority"],
+        ),
+        (
+            dscps(seen, |it| lossless(it) == Some(false) && it.lossless),
+            "should be lossy, and brings pauses",
+            &["PFC is on the wrong priority", "DSCP is mapped to a lossless priority"],
+        ),
+        // A lossy queue may be too short to reach Kmin.
+        (
+            dscps(seen, |it| {
+                marked(it) == Some(true)
+                    && lossless(it) == Some(true)
+                    && (it.lossless || it.lossy)
+                    && !it.marked
+            }),
+            "should be marked, and is not",
+            &["its queue does not mark: see ecn-marking"],
+        ),
+        (
+            dscps(seen, |it| marked(it) == Some(false) && it.marked),
+            "should not be marked, and is",
+            &["a queue has an ECN profile that the plan lacks"],
+        ),
+    ];
+    rules
+        .into_iter()
+        .filter_map(|(dscps, text, causes)| Some((format!("DSCP {} {text}", dscps?), causes)))
+        .collect()
+}
+
+fn plot(seen: &[Seen]) -> Plot {
+    let mut plot = Plot::new("Each DSCP under overload", "DSCP", "packets, %");
+    for (nth, name) in ["marked", "dropped"].into_iter().enumerate() {
+        let shares = seen.iter().map(|it| (it.dscp.into(), it.shares[nth]));
+        plot.add(name, shares.filter(|(_, share)| *share > 0.0)).dots = true;
+    }
+    plot
+}
+
+pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
+    let Some(method) = session.congestion()?.method else {
+        return unsure(session.never_congested()?);
+    };
+    let seen = (0..64).map(|dscp| observe(session, dscp, method)).collect::<Result<Vec<_>>>()?;
+    let sees_pauses = session.blind_sender().or(session.deaf_sender()).is_none();
+    let lists = [
+        ("lossless", dscps(&seen, |it| it.lossless)),
+        ("marked", dscps(&seen, |it| it.marked)),
+        (if sees_pauses { "lossy" } else { "dropped" }, dscps(&seen, |it| it.lossy)),
+        ("undetermined", dscps(&seen, |it| !it.lossless && !it.lossy)),
+    ];
+    lists.iter().for_each(|(name, list)| {
+        session.count(&format!("{name}_dscps"), list.as_deref().unwrap_or("none"))
+    });
+    session.evidence.plots.push(plot(&seen));
+    let shown = lists.iter().enumerate().filter(|(nth, (_, list))| *nth < 2 || list.is_some());
+    let found: Vec<_> = shown
+        .map(|(_, (name, list))| format!("{name}: {}", list.as_deref().unwrap_or("none")))
+        .collect();
+    let (found, faults) = (found.join("; "), faults(session, &seen, sees_pauses));
+    if !faults.is_empty() {
+        let texts: Vec<_> = faults.iter().map(|(text, _)| &**text).collect();
+        let mut causes: Vec<_> =
+            faults.iter().flat_map(|(_, causes)| causes.iter().copied()).collect();
+        causes = causes
+            .iter()
+            .enumerate()
+            .filter(|(nth, it)| !causes[..*nth].contains(it))
+            .map(|(_, it)| *it)
+            .collect();
+        return fail(format!("{}. Seen {found}", texts.join("; ")), causes);
+    }
+    match dscps(&seen, |it| expected(session, it.dscp).0 == Some(true) && it.paused.is_empty()) {
+        Some(unseen) => {
+            unsure(format!("no pause on its priority was seen for DSCP {unseen}. Seen {found}"))
+        }
+        None => pass(format!("DSCPs {found}")),
+    }
+}

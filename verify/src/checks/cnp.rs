@@ -1,0 +1,162 @@
+//! `cnp`: first under DCQCN, and then against traffic that congests the way back.
+
+use anyhow::Result;
+
+use super::{Judgement, fail, pass, unsure};
+use crate::report::Plot;
+use crate::session::{Outcome, Session, percentile, show_rate, show_share, show_time};
+use crate::trial::{CE, Hold, Stream, Time, Trial};
+
+const SHARED_QUEUE: [&str; 2] = [
+    "CNPs are in a queue that reverse traffic congests: their DSCP is not mapped to a queue of its own",
+    "their queue is not served with strict priority",
+];
+
+/// The first sender's packets are marked from the start, so that each brings a CNP. After a
+/// quarter of the time, all the other hosts overload its port. Stream 1 is the receiver's share.
+fn reverse_trial(session: &Session<'_>) -> Trial {
+    let (receiver, length) = (session.receiver(), session.span);
+    let marked = Stream {
+        ecn: CE,
+        size: 64,
+        gap: length / 200,
+        sampled: true,
+        ..session.stream([0, receiver])
+    };
+    let load = |dscp, from| Stream {
+        start: length / 4,
+        sampled: from == receiver,
+        ..session.stream_in(dscp, [from, 0])
+    };
+    // The receiver leaves room on its own link, or the CNPs would wait there instead.
+    let (alone, room) = (session.senders().len() == 1, 0.8 * session.info(receiver).link_bps);
+    let classes = if alone { &[session.roce.dscp][..] } else { &[session.roce.dscp, 0] };
+    let own = classes.iter().map(|dscp| load(*dscp, receiver).at(room / classes.len() as f64));
+    let others = session
+        .senders()
+        .skip(1)
+        .flat_map(|from| classes.iter().map(move |dscp| load(*dscp, from)));
+    let hold = Hold { start: length / 4, ..session.holds((0, session.roce.priority), length) };
+    let hold = (alone && session.cannot_pause(0).is_none()).then_some(hold);
+    Trial { hold, ..Trial::new(length, [marked].into_iter().chain(own).chain(others)) }
+}
+
+/// How much longer CNPs took under load than before it, and the same for the data beside them.
+fn added_delays(session: &mut Session<'_>, outcome: &Outcome) -> Option<(Time, Time)> {
+    let (left, came) = (&outcome.got(0).cnp_times, &outcome.sent(0).cnp_times);
+    // CNPs have no numbers, so they can be matched only if all came.
+    let delays = || {
+        left.iter()
+            .zip(came)
+            .map(|(left, came)| (*left, came - left))
+            .filter(|_| left.len() == came.len())
+    };
+    let length = outcome.trial.length as Time;
+    let idle =
+        percentile(delays().filter(|(left, _)| *left < length / 5).map(|(_, delay)| delay), 0.5)?;
+    let loaded =
+        percentile(delays().filter(|(left, _)| *left > length / 2).map(|(_, delay)| delay), 0.75)?;
+    let least = outcome.delays(1, 0.0..1.0).into_iter().min()?;
+    let mut plot = Plot::new("CNPs against reverse traffic", "time, ms", "added delay, µs");
+    plot.add(
+        "CNPs",
+        delays().map(|(left, delay)| (left as f64 / 1e6, (delay - idle).max(0) as f64 / 1e3)),
+    );
+    let data = outcome.journeys(1);
+    let thinned = data.iter().step_by(data.len() / 200 + 1);
+    plot.add(
+        "reverse data",
+        thinned
+            .map(|(left, arrival)| (*left as f64 / 1e6, (arrival.1 - left - least) as f64 / 1e3)),
+    );
+    session.evidence.plots.push(plot);
+    Some(((loaded - idle).max(0), percentile(outcome.delays(1, 0.5..1.0), 0.75)? - least))
+}
+
+/// Judges the way back. A PASS has only its own part of the summary.
+fn under_load(session: &mut Session<'_>) -> Result<Judgement> {
+    let (outcome, receiver) = (session.run(reverse_trial(session))?, session.receiver());
+    let (sent, came) = (outcome.got(0).cnps, outcome.sent(0).cnps);
+    session.count("cnps_sent_under_load", sent);
+    session.count("cnps_received_under_load", came);
+    if outcome.readings[0].is_starved() || outcome.readings[receiver].tx_dropped > 0 {
+        return unsure(format!(
+            "{} did not keep up with the reverse traffic, so the way back was not tested",
+            session.name(0)
+        ));
+    }
+    if 50 * sent.saturating_sub(came) > sent.max(100) {
+        let summary = format!("{} of {sent} CNPs were lost under reverse traffic", sent - came);
+        return fail(summary, SHARED_QUEUE.into_iter().chain(["an ACL or a policer drops them"]));
+    }
+    let delays = added_delays(session, &outcome)
+        .filter(|_| session.is_pressed(&outcome, outcome.all().skip(1)));
+    let Some((cnps, data)) = delays else {
+        return unsure(
+            "CNPs were not seen against congestion on the way back: add a sender, or slow the first sender's port",
+        );
+    };
+    session.measure("cnp_added_delay_us", cnps as f64 / 1e3);
+    session.measure("data_added_delay_us", data as f64 / 1e3);
+    // Even a strict queue waits for the frame in front, and the hosts' timing has its noise.
+    let frames = 4 * session.stream([0, 0]).at(session.info(0).link_bps).gap as Time;
+    let (cnps, data) = (cnps as f64, data as f64);
+    let waits = format!("{} where reverse data waits {}", show_time(cnps), show_time(data));
+    if cnps < 0.15 * data + frames as f64 + 25_000.0 {
+        return pass(format!("they wait {waits}"));
+    }
+    let (info, roce) = (session.info(receiver), &session.roce);
+    let queue = |dscp| info.queues[roce.priority_under(&info.map(), dscp)];
+    if info.hardware_pausing && queue(roce.cnp_dscp) == queue(roce.dscp) {
+        session.find(receiver, "its NIC sends CNPs and RoCE data from one queue. Give the CNPs' priority a traffic class of its own with `dcb ets`");
+        return unsure(format!("CNPs wait {waits}, but perhaps in the receiver's own queue"));
+    }
+    fail(format!("CNPs wait {waits}"), SHARED_QUEUE)
+}
+
+pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
+    let (outcome, senders) = (session.controlled()?, session.senders());
+    let sum = |of: &dyn Fn(usize) -> u64| senders.clone().map(of).sum::<u64>();
+    let (marks, sent) = (outcome.marked(senders.clone()), sum(&|flow| outcome.got(flow).cnps));
+    let (came, by_switch) =
+        (sum(&|flow| outcome.sent(flow).cnps), sum(&|flow| outcome.sent(flow).switch_cnps));
+    for (name, count) in
+        [("marks", marks), ("cnps_sent", sent), ("cnps_received", came), ("switch_cnps", by_switch)]
+    {
+        session.count(name, count);
+    }
+    let share = |flow: usize| Some((outcome.sent(flow).lowest_rate?, session.info(flow).link_bps));
+    let lowest = senders
+        .clone()
+        .filter_map(share)
+        .min_by(|one, other| (one.0 / one.1).total_cmp(&(other.0 / other.1)));
+    lowest.into_iter().for_each(|(rate, _)| session.measure("lowest_rate_gbps", rate / 1e9));
+
+    let hosts_lost =
+        outcome.readings.iter().any(|reading| reading.rx_dropped + reading.tx_dropped > 0);
+    if sent >= 8 && came == 0 && !hosts_lost {
+        let summary = format!("none of {sent} CNPs with DSCP {} got back", session.roce.cnp_dscp);
+        return fail(
+            summary,
+            ["an ACL or a policer drops them", "their queue is stuck, or has no buffer"],
+        );
+    }
+    let back = under_load(session)?;
+    if back.verdict != crate::report::Verdict::Pass {
+        return Ok(back);
+    }
+    let Some((rate, link)) = lowest.filter(|(rate, link)| came + by_switch > 0 && rate < link)
+    else {
+        return unsure(format!(
+            "{marks} packets were marked under DCQCN, and no sender was seen to slow: see ecn-marking"
+        ));
+    };
+    let made =
+        if by_switch > 0 { format!(", and the switch made {by_switch}") } else { String::new() };
+    pass(format!(
+        "{marks} marks brought {sent} CNPs, of which {came} got back{made}, and cut a sender to {} ({}); {}",
+        show_rate(rate),
+        show_share(rate, link),
+        back.summary
+    ))
+}

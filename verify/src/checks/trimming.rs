@@ -1,0 +1,68 @@
+//! `trimming`: an overload in a lossy class.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::{Judgement, fail, pass, ranges, skip, unsure};
+use crate::session::{Method, Session};
+
+/// A switch may count a tag or the FCS, or round up to its word.
+const SLACK: usize = 16;
+
+pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
+    let Some(planned) = &session.plan.trimming else { return skip("the plan has no [trimming]") };
+    let dscp = planned.trimmable.unwrap_or(session.roce.dscp);
+    // A lossy queue cannot be paused.
+    let outcome = session.run(session.overload(dscp, session.span, Method::Incast))?;
+    let (packets, tallies) =
+        (outcome.packets(outcome.all()), || outcome.all().map(|index| outcome.got(index)));
+    let dscps: BTreeSet<_> = tallies().flat_map(|tally| tally.trimmed.keys().copied()).collect();
+    let size = tallies().map(|tally| tally.trimmed_length).max().unwrap_or(0);
+    session.count("sent", packets.sent);
+    session.count("trimmed", packets.trimmed);
+    session.count("lost_in_fabric", packets.lost_in_fabric);
+    session.count("trimmed_frame_bytes", size);
+    session.count("trimmed_dscps", ranges(dscps.iter().copied()));
+    if packets.trimmed == 0 {
+        return match outcome.pauses().total() {
+            1.. => unsure(format!(
+                "DSCP {dscp} is lossless, so it is never trimmed: give a lossy one as trimming.trimmable"
+            )),
+            _ if !session.is_pressed(&outcome, outcome.all()) => {
+                unsure("the queue never overflowed: add a sender, or slow the receiver's port")
+            }
+            _ => fail(
+                format!(
+                    "the fabric dropped {} packets of DSCP {dscp}, and none arrived trimmed",
+                    packets.lost_in_fabric
+                ),
+                [
+                    "trimming is off for that queue",
+                    "trimmed packets are too short to hold a BTH",
+                    "the receiver's NIC drops frames that are shorter than their IP length",
+                ],
+            ),
+        };
+    }
+    let found = format!(
+        "{} packets were trimmed to {size} bytes and DSCP {}",
+        packets.trimmed,
+        ranges(dscps.iter().copied())
+    );
+    let is_stray =
+        !planned.dscps.is_empty() && dscps.iter().any(|dscp| !planned.dscps.contains(dscp));
+    if is_stray || planned.size.is_some_and(|planned| planned.abs_diff(size) > SLACK) {
+        return fail(
+            format!("{found}, against the plan"),
+            ["the trimming size or DSCP differs from the plan"],
+        );
+    }
+    if 10 * packets.lost_in_fabric > packets.trimmed {
+        return fail(
+            format!("{found}, but {} were dropped", packets.lost_in_fabric),
+            ["the queue for trimmed packets is too small, or is not served first"],
+        );
+    }
+    pass(format!("{found}, and {} dropped", packets.lost_in_fabric))
+}

@@ -1,0 +1,376 @@
+//! What these hosts can do to the switch: reach each other, fill a queue, and pause it.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+use xroce_nic::{Mtu, Nanos};
+
+use super::{Outcome, Session, show_rate};
+use crate::trial::{HOP_LIMIT, Hold, NOT_ECT, Stream, Time, Trial};
+
+/// No hold lasts longer, unless it is to provoke the watchdog.
+const LONGEST_HOLD: Nanos = 60_000_000;
+
+/// What gets from the senders to the receiver in RoCE's class.
+#[derive(Clone, Copy, Debug)]
+pub struct Reach {
+    /// The longest payload that gets there from all of them.
+    pub size: Option<usize>,
+    /// The sender behind the most routers, and how many.
+    pub farthest: (usize, u8),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Incast,
+    SlowerPort,
+    Pause,
+}
+
+impl Method {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Incast => "incast",
+            Self::SlowerPort => "slower port",
+            Self::Pause => "pause",
+        }
+    }
+}
+
+/// The trial in which the senders send all they can. Stream n is sender n's, and a last one is a
+/// trickle that is not ECN-capable.
+pub struct Congestion {
+    /// What made a queue, if anything did.
+    pub method: Option<Method>,
+    pub outcome: Outcome,
+    /// The rate at which the queue drains, in bits a second.
+    pub capacity: f64,
+}
+
+/// A tenth of the capacity, from one sender.
+#[derive(Clone, Copy, Debug)]
+pub struct Idle {
+    pub received: u64,
+    pub marked: u64,
+    /// The share that the fabric lost.
+    pub loss: f64,
+}
+
+/// What the switch did when the receiver paused RoCE's priority.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Honour {
+    /// The holds without a gap in their frames, those of them in which nothing came, and those in
+    /// which most did.
+    pub unbroken: u64,
+    pub tight: u64,
+    pub ignored: u64,
+    /// The packets that were sent during them, and those that came too early.
+    pub held: u64,
+    pub leaked: u64,
+    pub lost: u64,
+    /// The quickest that packets came again after a hold.
+    pub resumed: Option<Time>,
+}
+
+impl Session<'_> {
+    pub fn reach(&mut self) -> Result<Reach> {
+        if let Some(reach) = self.shared.reach {
+            return Ok(reach);
+        }
+        let (length, mtu) = (self.span / 4, self.stream([0, 0]).size);
+        let sizes: Vec<_> = Mtu::all().map(Mtu::bytes).filter(|size| *size <= mtu).collect();
+        let probe =
+            |(from, size)| Stream { size, gap: length / 4, ..self.stream([from, self.receiver()]) };
+        let probes = self.senders().flat_map(|from| sizes.iter().map(move |size| (from, *size)));
+        let outcome = self.run(Trial::new(length, probes.map(probe)))?;
+        let arrived: Vec<_> =
+            outcome.all().filter(|index| outcome.got(*index).packets > 0).collect();
+        let senders_of = |size: usize| {
+            arrived.iter().filter(|index| outcome.trial.streams[**index].size == size).count()
+        };
+        let routers = |index: &usize| {
+            (
+                outcome.trial.streams[*index].from,
+                HOP_LIMIT.saturating_sub(outcome.got(*index).hop_limit),
+            )
+        };
+        Ok(*self.shared.reach.insert(Reach {
+            size: sizes.iter().copied().rfind(|size| senders_of(*size) == self.senders().len()),
+            farthest: arrived
+                .iter()
+                .map(routers)
+                .rev()
+                .max_by_key(|(_, routers)| *routers)
+                .unwrap_or_default(),
+        }))
+    }
+
+    /// The rate at which each sender sends alone, unless it is paused even then.
+    pub fn solo(&mut self) -> Result<Rc<[Option<f64>]>> {
+        if self.shared.solo.is_none() {
+            let mut rates = Vec::new();
+            for sender in self.senders() {
+                let trial = Trial::new(self.span / 2, [self.stream([sender, self.receiver()])]);
+                let outcome = self.run(trial)?;
+                let rate = outcome.steady(outcome.sent(0)).min(self.info(sender).link_bps);
+                rates.push((outcome.pauses().total() == 0).then_some(rate));
+            }
+            self.shared.solo = Some(rates.into());
+        }
+        Ok(self.shared.solo.clone().unwrap_or_default())
+    }
+
+    /// The same, or else its link's rate.
+    pub fn speeds(&mut self) -> Result<Vec<f64>> {
+        let solo = self.solo()?;
+        Ok(self
+            .senders()
+            .map(|sender| solo[sender].unwrap_or(self.info(sender).link_bps))
+            .collect())
+    }
+
+    /// Why a host cannot be asked to pause its switch port, if it cannot.
+    pub fn cannot_pause(&self, host: usize) -> Option<String> {
+        let info = self.info(host);
+        match info.sends_pauses {
+            _ if !self.may_pause => {
+                Some("it needs pause frames, and --no-pause forbids them".into())
+            }
+            Some(false) => Some(format!(
+                "it needs pause frames, and the {} NIC of {} cannot send any",
+                info.driver, info.name
+            )),
+            _ => None,
+        }
+    }
+
+    /// The longest hold that leaves the watchdog alone.
+    pub fn longest_hold(&self) -> Nanos {
+        self.plan
+            .watchdog
+            .detection
+            .map_or(LONGEST_HOLD, |detection| LONGEST_HOLD.min(detection / 2))
+    }
+
+    /// Holds that fill the first half of each period, over a trial of this length.
+    pub fn holds(&self, (host, priority): (usize, usize), length: Nanos) -> Hold {
+        let on = self.longest_hold().min(self.span / 4).min(length / 2);
+        Hold { host, priority, start: 0, on, period: 2 * on, rounds: length / (2 * on) }
+    }
+
+    /// Every sender sends all it can in a class.
+    pub fn overload(&self, dscp: u8, length: Nanos, method: Method) -> Trial {
+        let streams = self.senders().map(|from| self.stream_in(dscp, [from, self.receiver()]));
+        let hold = self.holds((self.receiver(), self.roce.priority_of(dscp)), length);
+        Trial { hold: (method == Method::Pause).then_some(hold), ..Trial::new(length, streams) }
+    }
+
+    /// Whether streams met a queue at its limit: their senders were paused, or the fabric lost far
+    /// more of them than it does when idle.
+    pub fn is_pressed(&self, outcome: &Outcome, streams: impl IntoIterator<Item = usize>) -> bool {
+        let packets = outcome.packets(streams);
+        let share = (packets.lost_in_fabric + packets.trimmed) as f64 / packets.sent.max(1) as f64;
+        outcome.pauses().total() > 0
+            || share >= 0.05 + 3.0 * self.shared.idle.map_or(0.0, |idle| idle.loss)
+    }
+
+    fn try_method(&mut self, method: Method) -> Result<Congestion> {
+        let (mut trial, receiver) =
+            (self.overload(self.roce.dscp, self.span, method), self.receiver());
+        trial.streams.push(Stream {
+            ecn: NOT_ECT,
+            size: 256,
+            gap: self.span / 100,
+            ..self.stream([0, receiver])
+        });
+        let outcome = self.run(trial)?;
+        let (link, delivered) = (
+            self.info(receiver).link_bps,
+            outcome.all().map(|index| outcome.steady(outcome.got(index))).sum(),
+        );
+        let capacity =
+            if method == Method::Pause || delivered > 0.85 * link { link } else { delivered };
+        if self.shared.idle.is_none() {
+            let mut idle = self.try_idle(capacity)?;
+            // A queue that marks by its average depth takes some packets to forget the overload.
+            for _ in 0..3 {
+                idle = if idle.marked > 0 { self.try_idle(capacity)? } else { idle };
+            }
+            self.shared.idle = Some(idle);
+        }
+        let is_marked = outcome.marked(self.senders()) > 0 && self.idle()?.marked == 0;
+        let method = (self.is_pressed(&outcome, self.senders()) || is_marked).then_some(method);
+        Ok(Congestion { method, outcome, capacity })
+    }
+
+    fn try_idle(&mut self, capacity: f64) -> Result<Idle> {
+        let stream = self.stream([0, self.receiver()]).at(capacity / 10.0);
+        let gap = stream.gap.clamp(self.span / 1000, 100_000_000);
+        let outcome = self.run(Trial::new(self.span.max(16 * gap), [Stream { gap, ..stream }]))?;
+        let packets = outcome.packets([0]);
+        let loss = packets.lost_in_fabric as f64 / packets.sent.max(1) as f64;
+        Ok(Idle { received: packets.received, marked: outcome.marked([0]), loss })
+    }
+
+    pub fn idle(&mut self) -> Result<Idle> {
+        match self.shared.idle {
+            Some(idle) => Ok(idle),
+            None => self.congestion().and_then(|_| self.idle()),
+        }
+    }
+
+    /// Tries the ways to congest the receiver's port, gentlest first.
+    pub fn congestion(&mut self) -> Result<Rc<Congestion>> {
+        if let Some(congestion) = &self.shared.congestion {
+            return Ok(congestion.clone());
+        }
+        let mut congestion = self.try_method(if self.senders().len() > 1 {
+            Method::Incast
+        } else {
+            Method::SlowerPort
+        })?;
+        if congestion.method.is_none() && self.honour()?.tight > 0 {
+            congestion = Some(self.try_method(Method::Pause)?)
+                .filter(|it| it.method.is_some())
+                .unwrap_or(congestion);
+        }
+        Ok(self.shared.congestion.insert(Rc::new(congestion)).clone())
+    }
+
+    pub fn method(&self) -> Option<Method> {
+        self.shared.congestion.as_ref()?.method
+    }
+
+    /// Says that no queue could be filled, and what would help.
+    pub fn never_congested(&mut self) -> Result<String> {
+        let (congestion, receiver) = (self.congestion()?, self.receiver());
+        let (outcome, link) = (&congestion.outcome, self.info(receiver).link_bps);
+        let offered: f64 = outcome.all().map(|index| outcome.steady(outcome.sent(index))).sum();
+        for (sender, speed) in self.speeds()?.into_iter().enumerate() {
+            let own = self.info(sender).link_bps;
+            if speed < 0.7 * own {
+                let (speed, own) = (show_rate(speed), show_rate(own));
+                self.find(sender, format!("it sends only {speed} on a link of {own}, which is too slow to congest a port of that speed"));
+            }
+        }
+        if self.blind_sender().is_some() {
+            return Ok("no congestion was seen, but a sender cannot count pauses, so PFC may have hidden it. Use senders whose NICs have pause counters".into());
+        }
+        Ok(format!(
+            "the port never congested: the senders offered {} to a link of {}. Add a sender, or slow the receiver's switch port by its speed or a shaper{}",
+            show_rate(offered),
+            show_rate(link),
+            if self.cannot_pause(receiver).is_some() {
+                ", or use a receiver that can send pause frames"
+            } else {
+                ""
+            },
+        ))
+    }
+
+    /// A sender at which pauses could have come unseen, if there is one.
+    pub fn blind_sender(&mut self) -> Option<usize> {
+        let blind: Vec<_> = self
+            .senders()
+            .filter(|sender| self.info(*sender).counts_pauses != Some(true))
+            .collect();
+        for &sender in &blind {
+            let text = match self.info(sender).counts_pauses {
+                None => "no pause frame has come on its virtual link, which may not pass any",
+                _ => {
+                    "it has no pause counters that xroce knows, so it cannot show whether the switch pauses it"
+                }
+            };
+            self.find(sender, text);
+        }
+        blind.first().copied()
+    }
+
+    /// A sender whose NIC is not set to stop RoCE's class when that is paused, if there is one.
+    pub fn deaf_sender(&mut self) -> Option<usize> {
+        let (dscp, priority, mut first) = (self.roce.dscp, self.roce.priority, None);
+        for sender in self.senders() {
+            let info = self.info(sender);
+            let text = match self.roce.priority_under(&info.map(), dscp) {
+                _ if !info.hardware_pausing => continue,
+                own if own != priority => format!(
+                    "its NIC puts DSCP {dscp} in priority {own}, not {priority}. Map it with `dcb app add dev IF dscp-prio {dscp}:{priority}`"
+                ),
+                _ if info.lossless().has(priority) => continue,
+                _ => format!(
+                    "its NIC has no PFC on priority {priority}. Turn it on with `dcb pfc set dev IF prio-pfc {priority}:on`"
+                ),
+            };
+            self.find(sender, text);
+            first.get_or_insert(sender);
+        }
+        first
+    }
+
+    /// Pauses the receiver's port a few times, under a trickle that is too thin to fill it.
+    pub fn honour(&mut self) -> Result<Honour> {
+        const ROUNDS: u64 = 4;
+        let (receiver, mut honour) = (self.receiver(), Honour::default());
+        if let Some(honour) = self.shared.honour.or(self.cannot_pause(receiver).map(|_| honour)) {
+            return Ok(honour);
+        }
+        let hold = self.holds((receiver, self.roce.priority), self.span);
+        let trickle =
+            Stream { size: 256, gap: hold.on / 40, sampled: true, ..self.stream([0, receiver]) };
+        let hold = Hold { start: hold.on / 2, rounds: ROUNDS, ..hold };
+        let outcome =
+            self.run(Trial { hold: Some(hold), ..Trial::new(ROUNDS * hold.period, [trickle]) })?;
+        let (journeys, margin) = (outcome.journeys(0), self.margin() as Time);
+        for held in outcome.readings[receiver].holds.iter().filter(|held| held.unbroken) {
+            let during = held.from + margin..held.until - margin;
+            let sent =
+                outcome.sent(0).samples.iter().filter(|sample| during.contains(&sample.1)).count()
+                    as u64;
+            let arrivals = || {
+                journeys
+                    .iter()
+                    .filter(|(left, _)| during.contains(left))
+                    .map(|(_, arrival)| arrival.1)
+            };
+            let leaked = arrivals().filter(|time| *time < held.until).count() as u64;
+            if sent >= 8 {
+                honour.unbroken += 1;
+                honour.tight += u64::from(leaked == 0);
+                honour.ignored += u64::from(2 * leaked > sent);
+                (honour.held, honour.leaked) = (honour.held + sent, honour.leaked + leaked);
+                let resumed =
+                    arrivals().min().filter(|_| leaked == 0).map(|first| first - held.until);
+                honour.resumed = honour.resumed.into_iter().chain(resumed).min();
+            }
+        }
+        honour.lost = outcome.packets([0]).lost_in_fabric;
+        Ok(*self.shared.honour.insert(honour))
+    }
+
+    /// The same congestion under DCQCN, which starts a little late. Stream n is sender n's. Then
+    /// come a trickle to the receiver that shows the latency, and with two senders a victim, from
+    /// the first to the second.
+    pub fn controlled(&mut self) -> Result<Rc<Outcome>> {
+        if let Some(outcome) = &self.shared.controlled {
+            return Ok(outcome.clone());
+        }
+        let (length, method) = (4 * self.span, self.congestion()?.method.unwrap_or(Method::Incast));
+        let mut trial = self.overload(self.roce.dscp, length, method);
+        trial
+            .streams
+            .iter_mut()
+            .for_each(|stream| (stream.dcqcn, stream.start) = (true, length / 8));
+        trial.streams.push(Stream {
+            size: 64,
+            gap: length / 800,
+            sampled: true,
+            ..self.stream([0, self.receiver()])
+        });
+        if let [first, second, ..] = self.speeds()?[..] {
+            let share = first.min(second) / (1.0 + self.senders().len() as f64).max(4.0);
+            trial.streams.push(self.stream([0, 1]).at(share));
+        }
+        let outcome = Rc::new(self.run(trial)?);
+        Ok(self.shared.controlled.insert(outcome).clone())
+    }
+}

@@ -1,0 +1,137 @@
+//! A trial with what every host saw of it, and the sums over those.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::LazyLock;
+
+use crate::report::{Packets, Plot};
+use crate::trial::{BINS, Pauses, Reading, Sample, Tally, Time, Trial};
+
+pub struct Outcome {
+    pub trial: Trial,
+    /// By host.
+    pub readings: Vec<Reading>,
+}
+
+/// The value that a share of `values` lies below.
+pub fn percentile(values: impl IntoIterator<Item = Time>, share: f64) -> Option<Time> {
+    let mut values: Vec<_> = values.into_iter().collect();
+    let index = (values.len().checked_sub(1)? as f64 * share).round() as usize;
+    Some(*values.select_nth_unstable(index).1)
+}
+
+impl Outcome {
+    fn tally(&self, host: usize, stream: usize) -> &Tally {
+        static NOTHING: LazyLock<Tally> = LazyLock::new(Tally::default);
+        self.readings[host].tallies.get(&stream).unwrap_or(&NOTHING)
+    }
+
+    pub fn sent(&self, stream: usize) -> &Tally {
+        self.tally(self.trial.streams[stream].from, stream)
+    }
+
+    pub fn got(&self, stream: usize) -> &Tally {
+        self.tally(self.trial.streams[stream].to, stream)
+    }
+
+    pub fn all(&self) -> std::ops::Range<usize> {
+        0..self.trial.streams.len()
+    }
+
+    /// Puts every packet of some streams down to a place. A host does not know which stream its
+    /// own drops were of, so these get the benefit of all of them.
+    pub fn packets(&self, streams: impl IntoIterator<Item = usize>) -> Packets {
+        let (mut packets, mut senders, mut receivers) =
+            (Packets::default(), BTreeSet::new(), BTreeSet::new());
+        for index in streams.into_iter().filter(|index| self.trial.streams[*index].is_to_arrive()) {
+            let (stream, sent, got) =
+                (&self.trial.streams[index], self.sent(index).packets, self.got(index));
+            let received = got.packets.min(sent);
+            let trimmed = got.all_trimmed().min(sent - received);
+            packets += Packets { sent, received, trimmed, ..Packets::default() };
+            if received + trimmed < sent {
+                senders.insert(stream.from);
+                receivers.insert(stream.to);
+            }
+        }
+        let missing = packets.sent - packets.received - packets.trimmed;
+        let lost_at_sender =
+            missing.min(senders.iter().map(|host| self.readings[*host].tx_dropped).sum());
+        let dropped = receivers.iter().map(|host| self.readings[*host].rx_dropped).sum();
+        let lost_at_receiver = (missing - lost_at_sender).min(dropped);
+        Packets {
+            lost_at_sender,
+            lost_at_receiver,
+            lost_in_fabric: missing - lost_at_sender - lost_at_receiver,
+            ..packets
+        }
+    }
+
+    pub fn marked(&self, streams: impl IntoIterator<Item = usize>) -> u64 {
+        streams.into_iter().map(|index| self.got(index).marked).sum()
+    }
+
+    /// The pauses that came to the hosts that sent.
+    pub fn pauses(&self) -> Pauses {
+        let senders: BTreeSet<_> = self.trial.streams.iter().map(|stream| stream.from).collect();
+        senders.iter().fold(Pauses::default(), |sum, host| {
+            sum.zip(self.readings[*host].pauses, u64::saturating_add)
+        })
+    }
+
+    /// A tally's rate in bits a second, once the trial has settled: over its last five eighths.
+    pub fn steady(&self, tally: &Tally) -> f64 {
+        let bins = 3 * BINS / 8..BINS;
+        let time = self.trial.length as f64 * bins.len() as f64 / BINS as f64;
+        tally.bins.get(bins).unwrap_or_default().iter().sum::<u64>() as f64 * 1e9 / time
+    }
+
+    /// Each sampled packet that arrived: when it left by its sender's clock, and its arrival.
+    pub fn journeys(&self, stream: usize) -> Vec<(Time, Sample)> {
+        let left: HashMap<_, _> =
+            self.sent(stream).samples.iter().map(|sample| (sample.0, sample.1)).collect();
+        self.got(stream)
+            .samples
+            .iter()
+            .filter_map(|sample| Some((*left.get(&sample.0)?, *sample)))
+            .collect()
+    }
+
+    /// The delays of those that left within a part of the trial, with the clocks' offset in them.
+    pub fn delays(&self, stream: usize, part: std::ops::Range<f64>) -> Vec<Time> {
+        let is_within = |left: Time| part.contains(&(left as f64 / self.trial.length as f64));
+        let journeys = self.journeys(stream).into_iter().filter(|(left, _)| is_within(*left));
+        journeys.map(|(left, arrival)| arrival.1 - left).collect()
+    }
+
+    /// The rates at which some streams arrived.
+    pub fn rates_plot(
+        &self,
+        title: &str,
+        streams: impl IntoIterator<Item = (usize, String)>,
+    ) -> Plot {
+        let (mut plot, bin) =
+            (Plot::new(title, "time, ms", "Gb/s"), self.trial.length as f64 / BINS as f64);
+        for (stream, name) in streams {
+            let bins = self.got(stream).bins.iter().enumerate();
+            plot.add(
+                name,
+                bins.map(|(nth, bits)| ((nth as f64 + 0.5) * bin / 1e6, *bits as f64 / bin)),
+            );
+        }
+        plot
+    }
+
+    /// The pauses that some hosts had counted.
+    pub fn pauses_plot(
+        &self,
+        title: &str,
+        hosts: impl IntoIterator<Item = (usize, String)>,
+    ) -> Plot {
+        let mut plot = Plot::new(title, "time, ms", "pause frames so far");
+        for (host, name) in hosts {
+            let history = self.readings[host].pause_history.iter();
+            plot.add(name, history.map(|(time, total)| (*time as f64 / 1e6, *total as f64)));
+        }
+        plot
+    }
+}

@@ -1,0 +1,139 @@
+//! The table of planted faults, with both kinds of host.
+
+use xroce_verify::report::Verdict::{Fail, Inconclusive, Pass, Skipped};
+use xroce_verify::sim::Model;
+
+use crate::rig::{Found, Run, physical};
+
+struct Row {
+    case: &'static str,
+    /// The checks that must fail. The first names the fault.
+    must: &'static str,
+    name: &'static str,
+    may: &'static str,
+}
+
+fn check(Row { case, must, name, may }: Row, model: Model) {
+    let found = Run::new(case, model).go();
+    let (failed, skipped) = (found.with_verdict(Fail), found.with_verdict(Skipped));
+    // Only a host that sends pauses can see what the switch makes of them.
+    let can_run = |check: &&str| {
+        matches!(model, Model::Virtual) || !["pfc-honoured", "pfc-watchdog"].contains(check)
+    };
+    for (nth, check) in must.split(' ').enumerate() {
+        if can_run(&check) {
+            found.has(check, Fail, if nth == 0 { name } else { "" });
+        } else {
+            assert!(skipped.contains(&check), "{found}");
+        }
+    }
+    let is_allowed = |check: &&str| must.split(' ').chain(may.split(' ')).any(|it| it == *check);
+    assert!(failed.iter().all(is_allowed), "{case}:\n{found}");
+    assert!(found.0.findings.is_empty(), "the hosts are sound:\n{found}");
+}
+
+macro_rules! table {
+    ($($test:ident $case:literal $name:literal must $must:literal may $may:literal,)*) => {
+        $(mod $test {
+            use super::*;
+
+            const ROW: Row = Row { case: $case, must: $must, name: $name, may: $may };
+
+            #[test]
+            fn is_caught_by_virtual_hosts() {
+                check(ROW, Model::Virtual);
+            }
+
+            #[test]
+            fn is_caught_by_physical_nics_or_its_check_is_skipped() {
+                check(ROW, physical(|_| {}));
+            }
+        })*
+
+        #[test]
+        fn the_manual_has_this_table() {
+            let manual = include_str!("../../../docs/verify.md");
+            let list = |checks: &str| checks.replace(' ', ", ");
+            $(
+                let row = format!("| `{}` | {} | {} |", $case, list($must), list($may));
+                assert!(manual.contains(&row.replace("  |", " |")), "{row}");
+            )*
+        }
+    };
+}
+
+table! {
+    no_ecn "no-ecn" "no ECN profile"
+        must "ecn-marking ecn-before-pfc classification" may "",
+    kmin_above_xoff "kmin-above-xoff" "Kmin is above the sum of the senders' XOFF"
+        must "ecn-before-pfc ecn-marking classification" may "",
+    pfc_off "pfc-off" "PFC is off"
+        must "pfc-lossless classification dcbx pfc-honoured" may "",
+    wrong_priority "wrong-priority" "PFC is on the wrong priority"
+        must "pfc-lossless classification dcbx pfc-honoured" may "",
+    global_pause "global-pause" "global pause"
+        must "pfc-isolation pfc-lossless pfc-honoured" may "",
+    dscp_untrusted "dscp-untrusted" "DSCP is not trusted"
+        must "classification pfc-lossless ecn-marking pfc-honoured" may "cnp trimming",
+    dscp_rewritten "dscp-rewritten" "the DSCP is rewritten"
+        must "path" may "srv6",
+    ecn_cleared "ecn-cleared" "ECN bits are cleared"
+        must "path ecn-marking" may "classification ecn-before-pfc srv6",
+    little_headroom "little-headroom" "too little headroom"
+        must "pfc-lossless" may "fairness",
+    wred_drops "wred-drops" "WRED drops in the lossless queue"
+        must "pfc-lossless ecn-marking classification" may "",
+    no_jumbo "no-jumbo" "jumbo frames are dropped in that class"
+        must "path" may "",
+    cnp_behind_data "cnp-behind-data" "CNPs are in a queue that reverse traffic congests"
+        must "cnp" may "classification dcbx",
+    pauses_ignored "pauses-ignored" "received pauses are ignored"
+        must "pfc-honoured" may "",
+    no_watchdog "no-watchdog" "the watchdog is off"
+        must "pfc-watchdog" may "",
+}
+
+fn assert_reconciled(found: &Found) {
+    let packets = found.0.packets;
+    assert_eq!(
+        packets.sent,
+        packets.received + packets.trimmed + packets.lost_in_fabric,
+        "{found}"
+    );
+    let on_the_hosts = |name| found.0.hosts.iter().map(|host| host.counters[name]).sum::<u64>();
+    // The engines count CNPs and ACKs too, and those were not lost.
+    assert_eq!(on_the_hosts("tx_packets") - on_the_hosts("rx_packets"), packets.lost_in_fabric);
+}
+
+#[test]
+fn a_correct_switch_passes_every_check() {
+    let found = Run::new("correct", Model::Virtual).go();
+    assert_eq!((found.0.verdict, found.with_verdict(Skipped)), (Pass, vec!["ecmp"]), "{found}");
+    assert_reconciled(&found);
+    found.has("classification", Pass, "lossless: 24-31; marked: 24-31; lossy: 0-23,32-63");
+    for time in ["detection_ms", "restoration_ms"] {
+        assert!((195.0..210.0).contains(&found.number("pfc-watchdog", time)), "{found}");
+    }
+}
+
+#[test]
+fn a_correct_fabric_passes_ecmp_too() {
+    let fabric = "topology.leaves=2 topology.spines=4 topology.uplink_rate=100G";
+    let run = Run::new("correct", Model::Virtual).set(fabric).plan("ecmp.paths=4");
+    let found = run.with(|run| run.hosts[2].0 = "h4").go();
+    assert_eq!(found.with_verdict(Pass).len(), 15, "{found}");
+}
+
+#[test]
+fn with_physical_nics_it_passes_all_that_they_can_measure() {
+    let found = Run::new("correct", physical(|_| {})).go();
+    assert_eq!(found.with_verdict(Skipped), ["pfc-honoured", "pfc-watchdog", "ecmp"], "{found}");
+    assert_eq!(
+        (found.with_verdict(Inconclusive), found.with_verdict(Fail)),
+        (vec!["ecn-curve"], vec![]),
+        "{found}"
+    );
+    found.has("ecn-curve", Inconclusive, "Use a slower port");
+    assert_eq!(found.0.congestion.as_deref(), Some("incast"));
+    assert_reconciled(&found);
+}

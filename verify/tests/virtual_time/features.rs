@@ -1,0 +1,181 @@
+//! What single checks measure, and the faults that only they find.
+
+use xroce_verify::report::Verdict::{Fail, Inconclusive, Pass};
+use xroce_verify::sim::Model;
+
+use crate::rig::{Found, Run, physical};
+
+#[track_caller]
+fn assert_curve(found: &Found, from: &str, truth: [f64; 3]) {
+    found.has("ecn-curve", Pass, "");
+    println!("{from}: {}", found.check("ecn-curve").summary);
+    assert_eq!(found.check("ecn-curve").numbers["depth_from"], from);
+    for ((name, unit), truth) in
+        [("kmin", "_bytes"), ("kmax", "_bytes"), ("pmax", "")].into_iter().zip(truth)
+    {
+        let [low, best, high] = ["_low", "", "_high"]
+            .map(|end| found.number("ecn-curve", &format!("{name}{end}{unit}")));
+        assert!(
+            (best / truth - 1.0).abs() < 0.1 && (low..=high).contains(&truth),
+            "{name}:\n{found}"
+        );
+    }
+}
+
+fn curve(model: Model) -> Run {
+    Run::new("correct", model).without_plan().only("ecn-curve")
+}
+
+#[test]
+fn a_held_burst_gives_the_curve_within_a_tenth() {
+    for (seed, mark) in (1..=6).zip(["dequeue", "enqueue"].into_iter().cycle()) {
+        let found = curve(Model::Virtual).set(&format!("seed={seed} switch.ecn.mark={mark}")).go();
+        assert_curve(&found, "a burst held by a pause", [50e3, 200e3, 0.2]);
+        assert_eq!(found.check("ecn-curve").numbers["marks_on"], mark);
+    }
+    let deep = "switch.buffer=16MB switch.pfc.xoff=2MB switch.ecn.kmin=400KB switch.ecn.kmax=1600KB switch.ecn.pmax=5%";
+    assert_curve(
+        &curve(Model::Virtual).set(deep).go(),
+        "a burst held by a pause",
+        [400e3, 1600e3, 0.05],
+    );
+}
+
+#[test]
+fn delay_gives_it_on_a_slow_port_or_with_hardware_timestamps() {
+    for (seed, mark) in [(1, "dequeue"), (2, "enqueue"), (3, "dequeue")] {
+        let settings = format!("seed={seed} switch.ecn.mark={mark} switch.pfc.xoff=400KB");
+        let slow = curve(physical(|_| {}))
+            .set("topology.rate=1G")
+            .with(|run| run.options.trial = 200_000_000);
+        assert_curve(&slow.set(&settings).go(), "delay", [50e3, 200e3, 0.2]);
+        let stamped =
+            curve(physical(|nic| nic.stamps = true)).with(|run| run.options.trial = 8_000_000);
+        assert_curve(
+            &stamped.set(&settings).go(),
+            "delay, with hardware timestamps",
+            [50e3, 200e3, 0.2],
+        );
+    }
+}
+
+#[test]
+fn a_curve_that_is_not_the_plans_fails_and_one_out_of_reach_does_not_pass() {
+    let against_plan =
+        |settings| Run::new("correct", Model::Virtual).only("ecn-curve").set(settings).go();
+    against_plan("switch.ecn.kmin=100KB").has("ecn-curve", Fail, "the plan has Kmin 50 KB");
+    against_plan("switch.ecn.kmax=400KB").has("ecn-curve", Fail, "Kmax 200 KB");
+    against_plan("switch.ecn.pmax=5%").has("ecn-curve", Fail, "the plan has Pmax 20%");
+    curve(Model::Virtual).set("switch.ecn.kmax=900KB").go().has(
+        "ecn-curve",
+        Inconclusive,
+        "Kmax above",
+    );
+}
+
+#[test]
+fn marks_that_begin_only_in_the_headroom_are_not_before_pfc() {
+    let run = Run::new("correct", Model::Virtual).only("ecn-marking ecn-before-pfc");
+    let found = run.set("topology.delay=20us switch.ecn.kmin=520KB switch.ecn.kmax=530KB").go();
+    found.has("ecn-marking", Pass, "").has("ecn-before-pfc", Fail, "a deeper one brings pauses");
+}
+
+#[test]
+fn a_switchs_own_cnps_are_told_apart() {
+    let run = || Run::new("correct", Model::Virtual).only("cnp");
+    let [plain, fast] = [run().go(), run().set("switch.fast_cnp=true").go()];
+    assert_eq!(plain.number("cnp", "switch_cnps"), 0.0);
+    fast.has("cnp", Pass, "the switch made");
+    assert_eq!(fast.number("cnp", "cnps_received"), fast.number("cnp", "cnps_sent"));
+    run()
+        .set("switch.class_mtu={priorities=[6],mtu=68} nic.ipv6=true")
+        .go()
+        .has("cnp", Fail, "none of");
+}
+
+#[test]
+fn the_watchdogs_times_and_action_are_held_against_the_plan() {
+    let run = |settings| Run::new("correct", Model::Virtual).only("pfc-watchdog").set(settings);
+    run("switch.watchdog.detection=100ms").go().has(
+        "pfc-watchdog",
+        Fail,
+        "the plan has detection 200 ms",
+    );
+    run("switch.watchdog.restoration=50ms").go().has(
+        "pfc-watchdog",
+        Fail,
+        "the plan has restoration 200 ms",
+    );
+    run("switch.watchdog.restoration=3s").go().has("pfc-watchdog", Fail, "still dropped");
+    run("switch.watchdog.action=forward").go().has("pfc-watchdog", Fail, "the other action");
+    let found = run("switch.watchdog={action='forward',detection='400ms'}").without_plan().go();
+    found.has("pfc-watchdog", Pass, "it forwards");
+    assert!((395.0..410.0).contains(&found.number("pfc-watchdog", "detection_ms")), "{found}");
+}
+
+fn fabric(checks: &str) -> Run {
+    let run =
+        Run::new("correct", Model::Virtual).set("topology.leaves=2 topology.spines=4").only(checks);
+    run.with(|run| run.hosts[2].0 = "h4")
+}
+
+#[test]
+fn ecmp_counts_paths_and_finds_a_poor_hash_and_reordering() {
+    for version in ["nic.ipv6=false", "nic.ipv6=true"] {
+        fabric("ecmp").set(version).go().has("ecmp", Pass, "96 QPs took 4 paths");
+    }
+    let planned = |settings| fabric("ecmp").plan("ecmp.paths=4").set(settings);
+    planned("switch.load_balancing=pinned").go().has("ecmp", Fail, "the hash leaves out");
+    planned("topology.spines=3").go().has("ecmp", Fail, "took 3 paths");
+    planned("switch.load_balancing=spray").go().has("ecmp", Fail, "overtaken");
+    planned("switch.load_balancing=spray").plan("ecmp.spraying=true").go().has("ecmp", Pass, "");
+}
+
+#[test]
+fn srv6_names_the_path_that_is_dead() {
+    fabric("srv6").go().has("srv6", Pass, "4 uSID path");
+    let found = fabric("srv6").set(r#"fault=[{link="leaf2-spine3",loss="100%"}]"#).go();
+    found.has("srv6", Fail, "1 of 4 paths (5f00:0:1001:2003:1002:");
+}
+
+#[test]
+fn trimming_is_held_against_the_plan() {
+    let run = |settings| Run::new("correct", physical(|_| {})).only("trimming").set(settings).go();
+    run("switch.trimming.correct_length=false").has("trimming", Pass, "160 bytes and DSCP 50");
+    run("switch.trimming=false").has("trimming", Fail, "trimming is off");
+    run("switch.trimming.size=256").has("trimming", Fail, "against the plan");
+    run("switch.trimming.last_hop_dscp=48").has("trimming", Fail, "against the plan");
+}
+
+#[test]
+fn pfc_without_ecn_is_unfair_to_those_who_share_an_uplink() {
+    let parking_lot = "topology.leaves=2 topology.spines=1 topology.hosts_per_leaf=4";
+    let hosts = ["h1", "h2", "h3", "h5", "h6"].map(|name| (name, Model::Virtual));
+    let found = Run::new("no-ecn", Model::Virtual)
+        .set(parking_lot)
+        .only("fairness")
+        .with(|run| run.hosts = hosts.into())
+        .go();
+    found.has("fairness", Fail, "PFC shares by ingress port");
+    let slow = Run::new("no-ecn", Model::Virtual).plan("max_latency=100us").only("fairness");
+    slow.go().has("fairness", Fail, "max_latency");
+}
+
+#[test]
+fn a_lossy_link_alone_is_not_taken_for_congestion() {
+    let run = Run::new("correct", physical(|_| {}))
+        .set(r#"fault=[{link="h3-leaf1",loss="8%"}]"#)
+        .only("ecn-marking");
+    run.with_one_sender().go().has("ecn-marking", Inconclusive, "never congested");
+}
+
+#[test]
+fn a_pcp_arrives_and_a_switch_that_trusts_it_is_lossless() {
+    let run = Run::new("dscp-untrusted", Model::Virtual)
+        .set("nic.priority_map=pcp")
+        .without_plan()
+        .plan("pcp=3");
+    let found = run.only("path pfc-lossless ecn-marking").go();
+    found.has("path", Pass, "DSCP, ECN and PCP unchanged");
+    assert_eq!(found.0.verdict, Pass, "{found}");
+}

@@ -1,0 +1,142 @@
+//! Hosts with faults of their own, or with less to offer, on a correct switch.
+
+use xroce_nic::Rate;
+use xroce_verify::report::Verdict::{Fail, Inconclusive, Pass, Skipped};
+use xroce_verify::sim::Model;
+
+use crate::rig::{Run, physical};
+
+fn sound() -> Run {
+    Run::new("correct", physical(|_| {}))
+}
+
+#[test]
+fn a_starved_receiver_gets_the_blame_for_its_own_drops() {
+    let starved = physical(|nic| nic.receive_rate = Some(Rate::from_gbps(5.0)));
+    let found = sound().with(|run| run.hosts[2].1 = starved).go();
+    found.blames("h3", "does not keep up").has("pfc-lossless", Inconclusive, "hosts dropped");
+    let packets = found.check("ecn-marking").packets;
+    assert!(packets.lost_in_fabric == 0 && found.0.packets.lost_at_receiver > 0, "{found}");
+    Run::new("correct", starved).go().blames("h1", "does not keep up");
+}
+
+#[test]
+fn a_starved_receiver_that_pauses_is_no_fault_of_the_switch_either() {
+    Run::new("correct", Model::Virtual)
+        .set("nic.receive_rate=5G")
+        .go()
+        .blames("h3", "does not keep up");
+}
+
+#[test]
+fn senders_too_slow_to_congest_prove_nothing_even_of_a_broken_switch() {
+    for case in ["correct", "no-ecn", "pfc-off"] {
+        let slow = physical(|nic| nic.send_rate = Some(Rate::from_gbps(8.0)));
+        let run = Run::new(case, slow).only("classification ecn-marking ecn-curve cnp pfc-lossless pfc-isolation ecn-before-pfc fairness trimming");
+        let found = run.go();
+        found.blames("h1", "too slow to congest").has("ecn-marking", Inconclusive, "Add a sender");
+        assert_eq!(found.with_verdict(Inconclusive).len(), 9, "{found}");
+    }
+}
+
+#[test]
+fn a_sender_that_ignores_pauses_is_named() {
+    let found = sound().with(|run| run.hosts[1].1 = physical(|nic| nic.obeys_pauses = false)).go();
+    found.blames("h2", "may ignore them").has(
+        "pfc-lossless",
+        Inconclusive,
+        "h2 was not shown to stop",
+    );
+    assert!(found.number("pfc-lossless", "lost_in_fabric") > 0.0);
+}
+
+#[test]
+fn a_nic_without_pause_counters_passes_and_fails_nothing_about_pfc() {
+    let blind = physical(|nic| nic.counts_pauses = false);
+    let found = Run::new("correct", blind).go();
+    found.blames("h1", "no pause counters").has("ecn-marking", Pass, "");
+    for check in ["classification", "pfc-lossless", "pfc-isolation", "ecn-before-pfc"] {
+        found.has(check, Inconclusive, "");
+    }
+    assert!(
+        !found.check("pfc-lossless").numbers.contains_key("pauses"),
+        "a missing counter is not 0"
+    );
+    Run::new("pfc-off", blind)
+        .only("pfc-lossless classification")
+        .go()
+        .blames("h2", "no pause counters");
+}
+
+#[test]
+fn a_nic_without_pfc_on_the_priority_is_told_how_to_turn_it_on() {
+    let found = sound().set("nic.pfc=[4]").go();
+    found.blames("h1", "prio-pfc 3:on").has("dcbx", Inconclusive, "the host is set wrongly");
+    sound().set("nic.priority_map=sonic").only("pfc-lossless").go().blames("h1", "dscp-prio 26:3");
+}
+
+#[test]
+fn counters_that_lag_are_waited_for() {
+    let run = Run::new("correct", physical(|nic| nic.counter_lag = 1_000_000_000));
+    run.only("pfc-lossless").go().has("pfc-lossless", Pass, "");
+}
+
+#[test]
+fn a_gap_in_our_own_pauses_is_inconclusive() {
+    let run =
+        Run::new("pauses-ignored", Model::Virtual).set("topology.rate=400G").only("pfc-honoured");
+    let found = run
+        .with(|run| (run.hosts[2].1, run.options.trial) = (Model::Stalling(100_000), 20_000_000))
+        .go();
+    found.blames("h3", "steadily").has(
+        "pfc-honoured",
+        Inconclusive,
+        "a gap in our own pause frames",
+    );
+}
+
+#[test]
+fn one_sender_congests_by_a_pause_or_a_slower_port_or_not_at_all() {
+    let alone = |case, model| Run::new(case, model).with_one_sender();
+    let found = alone("correct", Model::Virtual)
+        .only("ecn-marking ecn-curve cnp pfc-lossless pfc-isolation classification")
+        .go();
+    assert_eq!((found.0.congestion.as_deref(), found.0.verdict), (Some("pause"), Pass), "{found}");
+    alone("no-ecn", Model::Virtual).only("ecn-marking").go().has(
+        "ecn-marking",
+        Fail,
+        "congested but unmarked",
+    );
+    alone("cnp-behind-data", Model::Virtual).only("cnp").go().has("cnp", Fail, "reverse traffic");
+
+    let shaped = r#"fault=[{link="h3-leaf1",rate="10G"}]"#;
+    let found =
+        alone("correct", physical(|_| {})).set(shaped).only("ecn-marking pfc-lossless").go();
+    assert_eq!(
+        (found.0.congestion.as_deref(), found.0.verdict),
+        (Some("slower port"), Pass),
+        "{found}"
+    );
+
+    let found = alone("no-ecn", physical(|_| {})).go();
+    found.has("ecn-marking", Inconclusive, "never congested").has(
+        "fairness",
+        Skipped,
+        "two senders",
+    );
+    assert_eq!((found.0.congestion, found.0.verdict), (None, Inconclusive));
+}
+
+#[test]
+fn a_check_that_cannot_run_is_skipped_unless_it_was_named() {
+    sound().only("path pfc-honoured").go().has("pfc-honoured", Inconclusive, "cannot send any");
+    let run = Run::new("correct", Model::Virtual).set("switch.lldp=false").without_plan();
+    let found = run.with(|run| (run.options.all, run.options.may_pause) = (false, false)).go();
+    found.has("pfc-watchdog", Skipped, "only on request").has(
+        "pfc-honoured",
+        Skipped,
+        "--no-pause",
+    );
+    found.has("dcbx", Skipped, "no LLDP");
+    assert_eq!(found.0.verdict, Pass, "{found}");
+}
