@@ -5,7 +5,7 @@ use std::net::{IpAddr, UdpSocket};
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use socket2::{Domain, Protocol, Socket, Type};
 use xroce_fabric::scenario::limits;
 use xroce_nic::host::{
@@ -91,12 +91,11 @@ pub fn describe(device: &Device) -> Result<HostInfo> {
 impl LiveHost {
     pub fn attach(attachment: &Attachment) -> Result<(Self, HostInfo)> {
         if let Some(name) = &attachment.namespace {
-            namespace::enter(name).with_context(|| match namespace::names() {
-                names if names.contains(name) => {
-                    format!("cannot enter the namespace {name}: run as root")
-                }
-                names if names.is_empty() => format!("there is no namespace {name}, nor any other"),
-                names => format!("there is no namespace {name}: there are {}", names.join(", ")),
+            namespace::enter(name).map_err(|error| match namespace::names() {
+                names if names.contains(name) => anyhow!(error)
+                    .context(format!("cannot enter the namespace {name}: run as root")),
+                names if names.is_empty() => anyhow!("there is no namespace {name}, nor any other"),
+                names => anyhow!("there is no namespace {name}: there are {}", names.join(", ")),
             })?;
         }
         let mut config = DeviceConfig::new(&attachment.interface);
