@@ -128,6 +128,18 @@ struct Judgement {
     causes: Vec<String>,
 }
 
+impl Judgement {
+    /// Takes back a FAIL that a host could have caused as well.
+    fn or_host(mut self, cause: impl Into<String>, advice: &str) -> Self {
+        self.causes.insert(0, cause.into());
+        Self {
+            verdict: Verdict::Inconclusive,
+            summary: format!("{}. {advice}", self.summary),
+            ..self
+        }
+    }
+}
+
 fn judged(verdict: Verdict, summary: impl Into<String>) -> Result<Judgement> {
     Ok(Judgement { verdict, summary: summary.into(), causes: Vec::new() })
 }

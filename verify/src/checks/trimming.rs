@@ -25,6 +25,13 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     session.count("trimmed_frame_bytes", size);
     session.count("trimmed_dscps", ranges(dscps.iter().copied()));
     if packets.trimmed == 0 {
+        let untrimmed = fail(
+            format!(
+                "{} packets of DSCP {dscp} were lost, and none arrived trimmed",
+                packets.lost_in_fabric
+            ),
+            ["trimming is off for that queue", "trimmed packets are too short to hold a BTH"],
+        );
         return match outcome.pauses().total() {
             1.. => unsure(format!(
                 "DSCP {dscp} is lossless, so it is never trimmed: give a lossy one as trimming.trimmable"
@@ -32,17 +39,13 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
             _ if !session.is_pressed(&outcome, outcome.all()) => {
                 unsure("the queue never overflowed: add a sender, or slow the receiver's port")
             }
-            _ => fail(
-                format!(
-                    "the fabric dropped {} packets of DSCP {dscp}, and none arrived trimmed",
-                    packets.lost_in_fabric
-                ),
-                [
-                    "trimming is off for that queue",
-                    "trimmed packets are too short to hold a BTH",
+            _ if session.info(session.receiver()).hardware_pausing => untrimmed.map(|it| {
+                it.or_host(
                     "the receiver's NIC drops frames that are shorter than their IP length",
-                ],
-            ),
+                    "The switch's trim counters tell whether it sent any",
+                )
+            }),
+            _ => untrimmed,
         };
     }
     let found = format!(

@@ -142,7 +142,10 @@ fn srv6_names_the_path_that_is_dead() {
 fn trimming_is_held_against_the_plan() {
     let run = |settings| Run::new("correct", physical(|_| {})).only("trimming").set(settings).go();
     run("switch.trimming.correct_length=false").has("trimming", Pass, "160 bytes and DSCP 50");
-    run("switch.trimming=false").has("trimming", Fail, "trimming is off");
+    run("switch.trimming=false").has("trimming", Inconclusive, "the receiver's NIC drops");
+    let found =
+        Run::new("correct", Model::Virtual).only("trimming").set("switch.trimming=false").go();
+    found.has("trimming", Fail, "trimming is off");
     run("switch.trimming.size=256").has("trimming", Fail, "against the plan");
     run("switch.trimming.last_hop_dscp=48").has("trimming", Fail, "against the plan");
 }
