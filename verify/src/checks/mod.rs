@@ -5,6 +5,7 @@ mod cnp;
 mod commands;
 mod curve;
 mod dcbx;
+mod doubt;
 mod ecn;
 mod fairness;
 mod multipath;
@@ -278,7 +279,10 @@ fn judge(session: &mut Session<'_>, check: Check, options: &Options) -> Result<J
             session.roce.dscp
         ));
     }
-    let judgement = check.judge(session)?;
+    let mut judgement = check.judge(session)?;
+    if judgement.verdict == Verdict::Fail {
+        judgement = doubt::review(session, check, judgement)?;
+    }
     let is_owed = judgement.verdict == Verdict::Skipped && options.named.contains(&check);
     if is_owed { unsure(judgement.summary) } else { Ok(judgement) }
 }

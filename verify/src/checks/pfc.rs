@@ -57,7 +57,7 @@ fn loss_despite_pauses(
                 + ". Either the headroom is too small, or these senders stop too late for it: they pause in software, more slowly than a NIC",
         );
     }
-    fail(
+    let failure = fail(
         summary,
         [
             "too little headroom for the cable's length and the MTU",
@@ -65,7 +65,15 @@ fn loss_despite_pauses(
             "PFC is off on one port or link of the way",
             "a link damages frames",
         ],
-    )
+    )?;
+    // Its NIC may have paused without counting it. Counted pauses put every check in doubt.
+    if outcome.readings[session.receiver()].is_starved() && session.storming.is_none() {
+        return Ok(failure.or_host(
+            "the receiver's NIC dropped more than it counted, or its pauses tripped the switch's PFC watchdog",
+            "But the receiver did not keep up: give it an idle core, or use a slower port",
+        ));
+    }
+    Ok(failure)
 }
 
 pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {

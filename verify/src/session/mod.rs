@@ -72,6 +72,9 @@ pub struct Session<'a> {
     pub hosts: Vec<HostReport>,
     pub addresses: Vec<IpAddr>,
     pub findings: Vec<Finding>,
+    /// A host that paused its port of its own accord, in a trial that then lost lossless packets
+    /// to it. The watchdog may have acted, and its effect outlasts that trial.
+    pub storming: Option<usize>,
     /// What the check that is running has gathered.
     pub evidence: CheckReport,
     pub epoch: Nanos,
@@ -130,6 +133,7 @@ impl<'a> Session<'a> {
             hosts: infos.iter().enumerate().map(host).collect(),
             addresses: addresses(&infos, options.ipv6)?,
             findings: Vec::new(),
+            storming: None,
             evidence: CheckReport::default(),
             stage: Stage { check: Check::Path, start: 0, before: 0.0, own: 0.0, all: 1.0 },
             clocks: Clocks::default(),
@@ -314,7 +318,23 @@ impl<'a> Session<'a> {
         Ok(outcome)
     }
 
+    fn may_have_stormed(&self, outcome: &Outcome, host: usize) -> bool {
+        let is_lossless = |index: &usize| {
+            let stream = &outcome.trial.streams[*index];
+            let priority = self.roce.priority_of(stream.dscp);
+            stream.to == host
+                && (priority == self.roce.priority || self.info(host).lossless().has(priority))
+        };
+        let packets = outcome.packets(outcome.all().filter(is_lossless));
+        // A watchdog that forwards moves the loss to the host.
+        outcome.readings[host].pushed_back > 0
+            && packets.lost_in_fabric + packets.lost_at_receiver > 0
+    }
+
     fn book(&mut self, outcome: &mut Outcome, start: Nanos) {
+        self.storming = self
+            .storming
+            .or((0..self.hosts.len()).find(|host| self.may_have_stormed(outcome, *host)));
         let packets: Packets = outcome.packets(outcome.all());
         self.evidence.packets += packets;
         for (index, reading) in outcome.readings.iter_mut().enumerate() {

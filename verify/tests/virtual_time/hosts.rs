@@ -140,3 +140,14 @@ fn a_check_that_cannot_run_is_skipped_unless_it_was_named() {
     found.has("dcbx", Skipped, "no LLDP");
     assert_eq!(found.0.verdict, Pass, "{found}");
 }
+
+#[test]
+fn a_receiver_whose_pauses_trip_the_watchdog_fails_no_check() {
+    for rate in ["20M", "10M", "5M"] {
+        let run = || {
+            Run::new("correct", Model::Virtual).slow(500).set(&format!("nic.receive_rate={rate}"))
+        };
+        run().only("pfc-lossless").go().has("pfc-lossless", Inconclusive, "PFC watchdog");
+        run().go().blames("h3", "does not keep up");
+    }
+}

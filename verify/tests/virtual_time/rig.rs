@@ -58,6 +58,11 @@ impl Run {
         self
     }
 
+    /// At the scenario's own 100 Mb/s, where a queue lasts as long as the switch's timers.
+    pub fn slow(self, trial_ms: u64) -> Self {
+        self.set("topology.rate=100M").with(|run| run.options.trial = trial_ms * 1_000_000)
+    }
+
     pub fn with_one_sender(mut self) -> Self {
         self.hosts.remove(1);
         self
