@@ -19,6 +19,8 @@ const MOST_PACKETS: f64 = 500e3;
 const ENOUGH_MARKS: u64 = 4000;
 /// The survey's time, in trials.
 const BUDGET: u64 = 16;
+/// How often a surge is tried while the hosts' timing spoils it.
+const ATTEMPTS: usize = 3;
 
 /// Why it went no deeper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +31,8 @@ pub enum Limit {
     Lost,
     /// These hosts can do no more.
     Hosts,
+    /// They did not keep time, so it is not known how deep the queue was.
+    Timing,
 }
 
 /// The marks at each depth, from trials without a pause or a loss.
@@ -165,6 +169,21 @@ impl Session<'_> {
         depth: f64,
         time: Nanos,
     ) -> Result<Result<Survey, Limit>> {
+        for _ in 0..ATTEMPTS {
+            match self.try_surge(recipe, depth, time)? {
+                Err(Limit::Timing) => {}
+                result => return Ok(result),
+            }
+        }
+        Ok(Err(Limit::Timing))
+    }
+
+    fn try_surge(
+        &mut self,
+        recipe: &mut Recipe,
+        depth: f64,
+        time: Nanos,
+    ) -> Result<Result<Survey, Limit>> {
         let trial = if recipe.by_pause {
             self.held_surge(recipe, depth, time)
         } else {
@@ -177,20 +196,29 @@ impl Session<'_> {
         let (packets, receiver) =
             (outcome.packets(outcome.all()), &outcome.readings[self.receiver()]);
         let mut survey = Survey { hardware_stamps: receiver.hardware_stamps, ..recipe.empty() };
+        let (is_paused, is_lossy) =
+            (outcome.pauses().total() > 0, packets.lost_in_fabric + packets.trimmed > 0);
         match () {
             // The socket that has stamps is the slower one.
             () if receiver.is_starved() && std::mem::take(&mut recipe.stamped) => {
-                return self.surge(recipe, depth, time);
+                return self.try_surge(recipe, depth, time);
             }
             () if receiver.is_starved() || packets.lost_at_sender > 0 => {
                 return Ok(Err(Limit::Hosts));
             }
-            () if outcome.pauses().total() > 0 => return Ok(Err(Limit::Paused)),
-            () if packets.lost_in_fabric + packets.trimmed > 0 => return Ok(Err(Limit::Lost)),
+            () if (is_paused || is_lossy) && has_late_hold(&outcome, self.margin()) => {
+                return Ok(Err(Limit::Timing));
+            }
+            () if is_paused => return Ok(Err(Limit::Paused)),
+            () if is_lossy => return Ok(Err(Limit::Lost)),
             () if recipe.by_pause => depths_by_order(&outcome, self.margin() as Time, &mut survey),
             () => depths_by_delay(&outcome, recipe.capacity, &mut survey),
         }
-        Ok(Ok(survey))
+        Ok(if recipe.by_pause && survey.marks[1].totals().0 == 0 {
+            Err(Limit::Timing)
+        } else {
+            Ok(survey)
+        })
     }
 
     /// Finds how deep the queue can be filled, and then gathers marks up to there.
@@ -231,6 +259,9 @@ impl Session<'_> {
                 }
             }
         }
+        if survey.limit == Limit::Timing {
+            self.find(self.receiver(), "it or a sender stalls, so bursts miss the holds that are to measure them. Give each an idle core, or try --no-pause");
+        }
         let start = self.now();
         while clean > 0.0
             && self.now() - start < BUDGET * self.span
@@ -238,7 +269,7 @@ impl Session<'_> {
         {
             match self.surge(&mut recipe, clean, 4 * self.span)? {
                 Ok(more) => survey.add(&more),
-                Err(Limit::Hosts) => break,
+                Err(Limit::Hosts | Limit::Timing) => break,
                 Err(_) => clean *= 0.9,
             }
         }
@@ -246,7 +277,16 @@ impl Session<'_> {
     }
 }
 
-/// A round counts if all of it was sent while the queue was shut, and none came before it opened.
+/// Whether a hold ended so late that two rounds may have been in the queue at once.
+fn has_late_hold(outcome: &Outcome, margin: Nanos) -> bool {
+    outcome.trial.hold.is_some_and(|hold| {
+        let mut rounds = (0..).zip(&outcome.readings[hold.host].holds);
+        rounds.any(|(round, held)| held.until > (round * hold.period + hold.on + margin) as Time)
+    })
+}
+
+/// A round counts if all of it was sent while the queue was shut, none came before it opened, and
+/// it had the queue to itself.
 fn depths_by_order(outcome: &Outcome, margin: Time, survey: &mut Survey) {
     let (streams, Some(hold)) = (&outcome.trial.streams, outcome.trial.hold) else { return };
     let (packets, frame) =
@@ -263,7 +303,11 @@ fn depths_by_order(outcome: &Outcome, margin: Time, survey: &mut Survey) {
         // The round before must have gone, or it would be in the queue too.
         let mut before =
             journeys.iter().filter_map(|all| all.get((round * packets).checked_sub(1)?));
+        // A hold that ends late lets the next round in behind this one, which deepens the queue.
+        let drained = queue.iter().map(|(_, arrival)| arrival.1).max().unwrap_or(0);
+        let mut after = journeys.iter().filter_map(|all| all.get((round + 1) * packets));
         if held.unbroken
+            && after.all(|(left, _)| *left > drained + margin / 4)
             && queue.len() == packets * streams.len()
             && queue.iter().all(is_held)
             && before.all(|(_, arrival)| arrival.1 < held.from)

@@ -151,3 +151,17 @@ fn a_receiver_whose_pauses_trip_the_watchdog_fails_no_check() {
         run().go().blames("h3", "does not keep up");
     }
 }
+
+#[test]
+fn a_receiver_that_ends_its_holds_late_does_not_bend_the_curve() {
+    for stall in [10, 20, 40, 80] {
+        let run = Run::new("correct", Model::Virtual).slow(100).only("ecn-curve ecn-before-pfc");
+        let found = run.with(|run| run.hosts[2].1 = Model::Stalling(stall * 1_000_000)).go();
+        found.has("ecn-curve", Pass, "").has("ecn-before-pfc", Pass, "");
+        for (name, truth) in [("kmin", 50e3), ("kmax", 200e3)] {
+            let [low, high] = ["low", "high"]
+                .map(|end| found.number("ecn-curve", &format!("{name}_{end}_bytes")));
+            assert!((low..=high).contains(&truth), "{found}");
+        }
+    }
+}
