@@ -115,6 +115,10 @@ fn under_load(session: &mut Session<'_>) -> Result<Judgement> {
 }
 
 pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
+    // Missing CNPs are the switch's doing only where data gets through.
+    if let Some(reason) = session.cut_off(session.ways_back())? {
+        return unsure(reason);
+    }
     let (outcome, senders) = (session.controlled()?, session.senders());
     let sum = |of: &dyn Fn(usize) -> u64| senders.clone().map(of).sum::<u64>();
     let (marks, sent) = (outcome.marked(senders.clone()), sum(&|flow| outcome.got(flow).cnps));

@@ -45,6 +45,10 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     if senders.len() < 2 {
         return skip("it needs two senders");
     }
+    // DCQCN needs the ways back, and the victim its own way.
+    if let Some(reason) = session.cut_off(session.ways_back().into_iter().chain([[0, 1]]))? {
+        return unsure(reason);
+    }
     let congestion = session.congestion()?;
     if congestion.method.is_none() {
         return unsure(session.never_congested()?);

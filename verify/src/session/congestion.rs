@@ -105,6 +105,29 @@ impl Session<'_> {
         }))
     }
 
+    /// Says between which of these hosts no RoCE data gets through, if that is so of any.
+    pub fn cut_off(
+        &mut self,
+        pairs: impl IntoIterator<Item = [usize; 2]>,
+    ) -> Result<Option<String>> {
+        let length = self.span / 4;
+        let probe = |ends| Stream { size: 64, gap: length / 4, ..self.stream(ends) };
+        let outcome = self.run(Trial::new(length, pairs.into_iter().map(probe)))?;
+        Ok(outcome.all().find(|index| outcome.got(*index).packets == 0).map(|index| {
+            let Stream { from, to, .. } = outcome.trial.streams[index];
+            format!(
+                "no RoCE data gets from {} to {}. The cause may be a NIC there that keeps UDP 4791 for itself (run `xroce doctor`), a missing route or VLAN, or an ACL",
+                self.name(from),
+                self.name(to)
+            )
+        }))
+    }
+
+    /// The ways that ACKs and CNPs take.
+    pub fn ways_back(&self) -> Vec<[usize; 2]> {
+        self.senders().map(|sender| [self.receiver(), sender]).collect()
+    }
+
     /// The rate at which each sender sends alone, unless it is paused even then.
     pub fn solo(&mut self) -> Result<Rc<[Option<f64>]>> {
         if self.shared.solo.is_none() {

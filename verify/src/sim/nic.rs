@@ -34,6 +34,8 @@ pub struct Physical {
     pub counter_lag: Nanos,
     /// Whether it stops when it is paused.
     pub obeys_pauses: bool,
+    /// Whether it keeps RoCE packets from its host, as a ConnectX may. Not by default.
+    pub keeps_roce: bool,
     /// The most that its host can send.
     pub send_rate: Option<Rate>,
     /// The most that its host can receive.
@@ -49,6 +51,7 @@ impl Default for Physical {
             counts_pauses: true,
             counter_lag: 0,
             obeys_pauses: true,
+            keeps_roce: false,
             send_rate: None,
             receive_rate: None,
         }
@@ -116,6 +119,9 @@ impl Nic {
 
     pub fn deliver(&mut self, frame: Vec<u8>) {
         let Some(pause) = Pause::parse(&frame) else {
+            if self.model.keeps_roce {
+                return;
+            }
             if self.rx.len() == RX_RING {
                 return self.overflowed += 1;
             }

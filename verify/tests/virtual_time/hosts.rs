@@ -165,3 +165,15 @@ fn a_receiver_that_ends_its_holds_late_does_not_bend_the_curve() {
         }
     }
 }
+
+#[test]
+fn a_sender_that_gets_no_roce_packets_fails_nothing_on_the_way_back() {
+    for (sender, words) in [(0, "from h3 to h1"), (1, "from h3 to h2")] {
+        let found =
+            sound().with(|run| run.hosts[sender].1 = physical(|nic| nic.keeps_roce = true)).go();
+        for check in ["path", "cnp", "fairness"] {
+            found.has(check, Inconclusive, words);
+        }
+        assert_eq!(found.0.verdict, Inconclusive, "{found}");
+    }
+}
