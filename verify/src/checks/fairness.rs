@@ -98,10 +98,12 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     if session.plan.max_latency.is_some_and(|most| median > most as f64) {
         causes.push("the queue is deeper than max_latency allows: Kmin and Kmax are too high, or it does not mark");
     }
-    if kept < 0.5 && outcome.readings[0].pauses.total() > 0 {
+    // Without ECN, these two are what PFC does by design.
+    let has_ecn = session.plan.may_mark(session.roce.priority);
+    if has_ecn && kept < 0.5 && outcome.readings[0].pauses.total() > 0 {
         causes.push("pauses spread to traffic for other ports, since ECN does not keep the queue below XOFF");
     }
-    if fairest < 0.8 && !is_deaf {
+    if has_ecn && fairest < 0.8 && !is_deaf {
         causes.extend([
             "PFC shares by ingress port, not by flow, and ECN does not make up for it",
             "the ports have different thresholds or weights",

@@ -267,11 +267,29 @@ fn announce(session: &mut Session<'_>, checks: &[Check]) {
     texts.iter().for_each(|text| session.observer().announce(text));
 }
 
+/// Why a check does not apply, if the plan turns off what it tests.
+fn unplanned(session: &Session<'_>, check: Check) -> Option<String> {
+    use Check::*;
+    let (plan, priority) = (session.plan, session.roce.priority);
+    let needs_pfc =
+        matches!(check, PfcLossless | PfcHonoured | PfcIsolation | EcnBeforePfc | PfcWatchdog);
+    let needs_ecn = matches!(check, EcnMarking | EcnCurve | Cnp | EcnBeforePfc)
+        || check == Fairness && plan.max_latency.is_none();
+    if needs_pfc && plan.pfc.is_some_and(|pfc| pfc.is_empty()) {
+        return Some("the plan has no lossless priority".into());
+    }
+    (needs_ecn && !plan.may_mark(priority))
+        .then(|| format!("the plan has no ECN on priority {priority}"))
+}
+
 fn judge(session: &mut Session<'_>, check: Check, options: &Options) -> Result<Judgement> {
     if !options.allows(check) {
         return skip(
             "it provokes the watchdog, so it runs only on request: give --check all, or name it",
         );
+    }
+    if let Some(reason) = unplanned(session, check) {
+        return skip(reason);
     }
     if !matches!(check, Check::Path | Check::Dcbx) && session.reach()?.size.is_none() {
         return unsure(format!(
@@ -300,10 +318,9 @@ pub fn run(
         Report { format_version: FORMAT_VERSION, xroce: VERSION.into(), ..Report::default() },
         options.listed(),
     );
-    announce(
-        &mut session,
-        &Vec::from_iter(checks.iter().copied().filter(|check| options.allows(*check))),
-    );
+    let will_run = |check: &Check| options.allows(*check) && unplanned(&session, *check).is_none();
+    let running = Vec::from_iter(checks.iter().copied().filter(will_run));
+    announce(&mut session, &running);
     // A switch may speak only every 30 s, and the others give it that time.
     checks.sort_by_key(|check| *check == Check::Dcbx);
     let mut results = Vec::new();

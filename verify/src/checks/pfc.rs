@@ -98,9 +98,6 @@ pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {
         outcome.pauses_plot("Pauses without congestion control", named_senders(session)),
     ];
     session.evidence.plots.extend(plots);
-    if session.plan.pfc.is_some_and(|pfc| pfc.is_empty()) {
-        return skip("the plan has no lossless priority");
-    }
     if !session.is_pressed(outcome, session.senders()) {
         return unsure(session.never_congested()?);
     }

@@ -218,6 +218,10 @@ impl Plan {
         self.priority.is_some() || self.pfc.is_some() || self.map.is_some()
     }
 
+    pub(crate) fn may_mark(&self, priority: usize) -> bool {
+        self.ecn.priorities.is_none_or(|marked| marked.has(priority))
+    }
+
     pub(crate) fn roce(&self, host: &HostInfo) -> Roce {
         let tagged = host.tagged || self.pcp.is_some();
         let mut map = self.map.clone().unwrap_or_else(|| host.map());

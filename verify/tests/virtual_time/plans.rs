@@ -94,3 +94,21 @@ fn a_wrong_plan_is_refused_with_its_place_and_the_fix() {
         assert!(error.contains(problem), "{error}");
     }
 }
+
+#[test]
+fn what_the_plan_turns_off_is_skipped() {
+    for (case, plan, skipped) in [
+        (
+            "pfc-off",
+            "pfc=none",
+            "pfc-lossless pfc-honoured pfc-isolation ecn-before-pfc pfc-watchdog ecmp",
+        ),
+        ("no-ecn", "ecn.priorities=none", "ecn-marking ecn-curve cnp ecn-before-pfc fairness ecmp"),
+    ] {
+        let found = Run::new(case, Model::Virtual).plan(plan).go();
+        assert_eq!(found.with_verdict(Skipped).join(" "), skipped, "{found}");
+        assert!(found.with_verdict(Fail).is_empty(), "{found}");
+        let run = Run::new("correct", Model::Virtual).plan(plan).only("classification");
+        run.go().has("classification", Fail, "should");
+    }
+}
