@@ -17,15 +17,12 @@ fn named_senders(session: &Session<'_>) -> Vec<(usize, String)> {
 
 /// A sender that was paused, and was not shown to stop for it.
 fn unproven_sender(session: &mut Session<'_>, outcome: &Outcome) -> Result<Option<usize>> {
-    let solo = session.solo()?;
     let mut unproven = session.deaf_sender();
     for sender in session.senders().filter(|sender| outcome.readings[*sender].pauses.total() > 0) {
         let (rate, pauses) =
             (outcome.steady(outcome.sent(sender)), outcome.readings[sender].pauses.total());
         // xroce knows that it stops. Hardware shows it only by sending less than it can.
-        if session.info(sender).hardware_pausing
-            && solo[sender].is_none_or(|solo| rate > 0.85 * solo)
-        {
+        if session.info(sender).hardware_pausing && rate > 0.85 * session.proven_speed(sender)? {
             let rate = show_rate(rate);
             session.find(sender, format!("it sent {rate} through {pauses} pauses, and was not seen to slow: its NIC may ignore them. See `dcb pfc show dev IF`"));
             unproven.get_or_insert(sender);

@@ -20,6 +20,14 @@ pub struct Reach {
     pub farthest: (usize, u8),
 }
 
+/// A sender that sends all it can, while the others are silent.
+#[derive(Clone, Copy, Debug)]
+pub struct Solo {
+    /// In bits a second.
+    rate: f64,
+    paused: bool,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Incast,
@@ -128,28 +136,41 @@ impl Session<'_> {
         self.senders().map(|sender| [self.receiver(), sender]).collect()
     }
 
-    /// The rate at which each sender sends alone, unless it is paused even then.
-    pub fn solo(&mut self) -> Result<Rc<[Option<f64>]>> {
+    fn alone(&mut self, sender: usize, dscp: u8) -> Result<Solo> {
+        let stream = self.stream_in(dscp, [sender, self.receiver()]);
+        let outcome = self.run(Trial::new(self.span / 2, [stream]))?;
+        let rate = outcome.steady(outcome.sent(0)).min(self.info(sender).link_bps);
+        Ok(Solo { rate, paused: outcome.pauses().total() > 0 })
+    }
+
+    /// How each sender sends alone.
+    fn solo(&mut self) -> Result<Rc<[Solo]>> {
         if self.shared.solo.is_none() {
-            let mut rates = Vec::new();
-            for sender in self.senders() {
-                let trial = Trial::new(self.span / 2, [self.stream([sender, self.receiver()])]);
-                let outcome = self.run(trial)?;
-                let rate = outcome.steady(outcome.sent(0)).min(self.info(sender).link_bps);
-                rates.push((outcome.pauses().total() == 0).then_some(rate));
-            }
-            self.shared.solo = Some(rates.into());
+            let all = self.senders().map(|sender| self.alone(sender, self.roce.dscp));
+            self.shared.solo = Some(all.collect::<Result<_>>()?);
         }
         Ok(self.shared.solo.clone().unwrap_or_default())
     }
 
-    /// The same, or else its link's rate.
+    /// Each sender's rate alone, or its link's if it is paused even then.
     pub fn speeds(&mut self) -> Result<Vec<f64>> {
         let solo = self.solo()?;
-        Ok(self
-            .senders()
-            .map(|sender| solo[sender].unwrap_or(self.info(sender).link_bps))
-            .collect())
+        let speed = |sender: usize| {
+            if solo[sender].paused { self.info(sender).link_bps } else { solo[sender].rate }
+        };
+        Ok(self.senders().map(speed).collect())
+    }
+
+    /// A rate that a sender was seen to reach, and would keep in an overload if it ignored pauses.
+    pub fn proven_speed(&mut self, sender: usize) -> Result<f64> {
+        let (solo, info) = (self.solo()?[sender], self.info(sender));
+        // A slower port pauses the only sender just as the overload does, but not in a lossy class.
+        let is_lossy =
+            |dscp: &u8| !info.lossless().has(self.roce.priority_under(&info.map(), *dscp));
+        match (0..64).find(is_lossy).filter(|_| solo.paused && self.senders().len() == 1) {
+            Some(dscp) => Ok(self.alone(sender, dscp)?.rate),
+            None => Ok(solo.rate),
+        }
     }
 
     /// Why a host cannot be asked to pause its switch port, if it cannot.

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use xroce_nic::{Nanos, Rate};
 
-pub use congestion::{Congestion, Honour, Idle, Method, Reach};
+pub use congestion::{Congestion, Honour, Idle, Method, Reach, Solo};
 pub use fit::{Curve, Interval, Marks};
 pub use outcome::{Outcome, percentile};
 pub use surge::Survey;
@@ -52,7 +52,7 @@ pub struct Stage {
 #[derive(Default)]
 struct Shared {
     reach: Option<Reach>,
-    solo: Option<Rc<[Option<f64>]>>,
+    solo: Option<Rc<[Solo]>>,
     congestion: Option<Rc<Congestion>>,
     idle: Option<Idle>,
     honour: Option<Honour>,

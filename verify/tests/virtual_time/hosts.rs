@@ -177,3 +177,19 @@ fn a_sender_that_gets_no_roce_packets_fails_nothing_on_the_way_back() {
         assert_eq!(found.0.verdict, Inconclusive, "{found}");
     }
 }
+
+#[test]
+fn senders_that_a_slower_port_pauses_even_alone_are_still_shown_to_stop() {
+    for senders in [1, 2] {
+        let run = |case, model| {
+            let run = Run::new(case, model).slow(500).set(r#"fault=[{link="h3",rate="25M"}]"#);
+            if senders == 1 { run.with_one_sender() } else { run }.only("pfc-lossless").go()
+        };
+        let found = run("little-headroom", physical(|_| {}));
+        assert!(
+            found.has("pfc-lossless", Fail, "too little headroom").0.findings.is_empty(),
+            "{found}"
+        );
+        run("correct", physical(|nic| nic.obeys_pauses = false)).blames("h1", "may ignore them");
+    }
+}
