@@ -3,7 +3,9 @@
 use anyhow::Result;
 
 use super::{Judgement, fail, pass, skip, unsure};
-use crate::session::{Honour, Method, Outcome, Session, show_rate, show_share, show_time};
+use crate::session::{
+    Honour, Method, Outcome, Session, percentile, show_rate, show_share, show_time,
+};
 use crate::trial::{Stream, Time};
 
 const GLOBAL_PAUSE: [&str; 2] = [
@@ -233,6 +235,46 @@ fn share_held(outcome: &Outcome, bystander: usize, receiver: usize) -> Option<f6
     (count >= 8).then(|| f64::from(waited) / f64::from(count))
 }
 
+/// Without a hold, only marks and delay show whether a bystander is in the congested queue.
+fn beside_the_queue(
+    session: &mut Session<'_>,
+    outcome: &Outcome,
+    same_queue: String,
+    flowed: String,
+) -> Result<Judgement> {
+    let (bystander, capacity) = (session.senders().end, session.congestion()?.capacity);
+    // Its first packets met an empty queue.
+    let least = outcome.delays(bystander, 0.0..1.0).into_iter().min();
+    let Some((loaded, least)) = percentile(outcome.delays(bystander, 0.5..1.0), 0.5).zip(least)
+    else {
+        return unsure("the other priority's packets did not arrive");
+    };
+    let (added, got) = (loaded - least, outcome.got(bystander));
+    session.measure("bystander_added_delay_us", added as f64 / 1e3);
+    session.count("bystander_marks", got.marked);
+    // A queue of its own still waits its turn, and the hosts' clocks jitter and drift.
+    let turn = 8 * session.stream([0, 0]).at(capacity).gap;
+    let waits = added > (turn + 25_000 + outcome.trial.length / 5000) as Time;
+    // The marks that it would have got in RoCE's queue.
+    let due = got.packets * outcome.marked(session.senders())
+        / outcome.packets(session.senders()).received.max(1);
+    let seen = format!(
+        "the other priority waited {}, and {} of its {} packets were marked",
+        show_time(added as f64),
+        got.marked,
+        got.packets
+    );
+    match waits {
+        true if due >= 20 && 2 * got.marked > due => {
+            fail(format!("{seen}, as in the congested queue"), [same_queue])
+        }
+        false if due >= 20 && got.marked == 0 => pass(flowed),
+        _ => unsure(format!(
+            "{seen}, which does not tell whether it has a queue of its own. That takes marks on RoCE's (see ecn-marking) and steady timing, or a receiver that can send pause frames"
+        )),
+    }
+}
+
 pub fn isolation(session: &mut Session<'_>) -> Result<Judgement> {
     let (congestion, receiver, roce) =
         (session.congestion()?, session.receiver(), session.roce.clone());
@@ -298,6 +340,10 @@ pub fn isolation(session: &mut Session<'_>) -> Result<Judgement> {
         session.find(0, format!("priority {other} waits while {} is paused, or the host stalls. Give each a traffic class of its own with `dcb ets`", roce.priority));
         return unsure("the sender itself held the other priority back");
     }
+    let flowed = format!(
+        "{} of {} packets on priority {other} flowed through {} pauses on {}",
+        packets.received, packets.sent, pauses.pfc[roce.priority], roce.priority
+    );
     match held {
         _ if is_starved => unsure("the receiver did not keep up, which delays every priority"),
         Some(share) if share > 0.9 => fail(
@@ -318,9 +364,7 @@ pub fn isolation(session: &mut Session<'_>) -> Result<Judgement> {
             "{} of the other priority's packets were late: the hosts' timing may be too unsteady",
             show_share(share, 1.0)
         )),
-        _ => pass(format!(
-            "{} of {} packets on priority {other} flowed through {} pauses on {}",
-            packets.received, packets.sent, pauses.pfc[roce.priority], roce.priority
-        )),
+        Some(_) => pass(flowed),
+        None => beside_the_queue(session, &outcome, same_queue, flowed),
     }
 }

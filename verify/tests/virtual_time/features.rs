@@ -182,3 +182,18 @@ fn a_pcp_arrives_and_a_switch_that_trusts_it_is_lossless() {
     found.has("path", Pass, "DSCP, ECN and PCP unchanged");
     assert_eq!(found.0.verdict, Pass, "{found}");
 }
+
+#[test]
+fn a_shared_queue_does_not_pass_for_isolated_without_a_hold() {
+    let shared = |case, model| {
+        Run::new(case, model).set("switch.priority_map='shift,0:3'").only("pfc-isolation")
+    };
+    for model in [Model::Virtual, physical(|_| {})] {
+        for run in [shared("correct", model), shared("correct", model).slow(500)] {
+            run.go().has("pfc-isolation", Fail, "share a queue");
+        }
+    }
+    shared("no-ecn", physical(|_| {})).go().has("pfc-isolation", Inconclusive, "does not tell");
+    let apart = Run::new("correct", physical(|_| {})).slow(500).only("pfc-isolation");
+    apart.go().has("pfc-isolation", Pass, "");
+}
