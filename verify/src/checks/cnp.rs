@@ -93,7 +93,7 @@ fn under_load(session: &mut Session<'_>) -> Result<Judgement> {
         .filter(|_| session.is_pressed(&outcome, outcome.all().skip(1)));
     let Some((cnps, data)) = delays else {
         return unsure(
-            "CNPs were not seen against congestion on the way back: add a sender, or slow the first sender's port",
+            "CNPs were not seen against congestion on the way back: add a sender, slow the first sender's port, or give a longer --trial",
         );
     };
     session.measure("cnp_added_delay_us", cnps as f64 / 1e3);

@@ -7,6 +7,9 @@ use crate::report::Plot;
 use crate::session::{Outcome, Session, percentile, show_rate, show_share, show_time};
 use crate::trial::Stream;
 
+/// The round trips that DCQCN is given to drain the queue that an incast begins with.
+const SETTLING: f64 = 4.0;
+
 /// Jain's index, from 1/n when one has everything to 1 when all have the same.
 fn jain(rates: &[f64]) -> f64 {
     let squares: f64 = rates.iter().map(|rate| rate * rate).sum();
@@ -94,6 +97,8 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let are_sound = !is_slow && !outcome.readings.iter().any(|reading| reading.is_starved());
     // DCQCN takes its time to converge, and how long is the hosts' doing. Tail drop is a lottery.
     let fairest = jain(&controlled).max(jain(&open));
+    // It has one trial's time before the shares count, and learns of a queue only through it.
+    let is_early = outcome.marked(senders.clone()) > 0 && SETTLING * tail > session.span as f64;
     let mut causes = Vec::new();
     if session.plan.max_latency.is_some_and(|most| median > most as f64) {
         causes.push("the queue is deeper than max_latency allows: Kmin and Kmax are too high, or it does not mark");
@@ -113,6 +118,9 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         true if fairest >= 0.9 && kept >= 0.8 => pass(found),
         true => unsure(format!(
             "{found}. That is uneven, but not clearly the switch's doing: try a longer --trial"
+        )),
+        false if is_early => unsure(format!(
+            "{found}. With such a delay, DCQCN had no time to settle: give a longer --trial"
         )),
         false if are_sound => fail(found, causes),
         false => {

@@ -36,9 +36,9 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
             1.. => unsure(format!(
                 "DSCP {dscp} is lossless, so it is never trimmed: give a lossy one as trimming.trimmable"
             )),
-            _ if !session.is_pressed(&outcome, outcome.all()) => {
-                unsure("the queue never overflowed: add a sender, or slow the receiver's port")
-            }
+            _ if !session.is_pressed(&outcome, outcome.all()) => unsure(
+                "the queue never overflowed: add a sender, slow the receiver's port, or give a longer --trial",
+            ),
             _ if session.info(session.receiver()).hardware_pausing => untrimmed.map(|it| {
                 it.or_host(
                     "the receiver's NIC drops frames that are shorter than their IP length",

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::Result;
 use xroce_nic::{Mtu, Nanos};
 
-use super::{Outcome, Session, show_rate};
+use super::{Outcome, Session, show_rate, show_time};
 use crate::trial::{HOP_LIMIT, Hold, NOT_ECT, Stream, Time, Trial};
 
 /// No hold lasts longer, unless it is to provoke the watchdog.
@@ -299,6 +299,14 @@ impl Session<'_> {
         }
         if self.blind_sender().is_some() {
             return Ok("no congestion was seen, but a sender cannot count pauses, so PFC may have hidden it. Use senders whose NICs have pause counters".into());
+        }
+        if offered > 1.1 * link {
+            return Ok(format!(
+                "the queue never filled, though the senders offered {} to a link of {}: give a longer --trial than {}",
+                show_rate(offered),
+                show_rate(link),
+                show_time(self.span as f64)
+            ));
         }
         Ok(format!(
             "the port never congested: the senders offered {} to a link of {}. Add a sender, or slow the receiver's switch port by its speed or a shaper{}",
