@@ -1,25 +1,14 @@
 //! `classification`: a short overload in each of the 64 DSCPs.
 
+use std::rc::Rc;
+
 use anyhow::Result;
 use xroce_nic::{Priorities, PriorityMap};
 
 use super::{Judgement, fail, pass, ranges, unsure};
 use crate::report::Plot;
-use crate::session::{Method, Session};
+use crate::session::{Method, Seen, Session};
 use crate::trial::Trial;
-
-#[derive(Clone, Copy)]
-struct Seen {
-    dscp: u8,
-    paused: Priorities,
-    /// It brought pauses of any kind.
-    lossless: bool,
-    /// It overflowed without any.
-    lossy: bool,
-    marked: bool,
-    /// The percentages that were marked, and that the fabric lost or trimmed.
-    shares: [f64; 2],
-}
 
 /// Whether the plan has a DSCP lossless, and whether marked, as far as it says.
 fn expected(session: &Session<'_>, dscp: u8) -> (Option<bool>, Option<bool>) {
@@ -52,7 +41,15 @@ fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> 
     })
 }
 
-fn dscps(seen: &[Seen], pick: impl Fn(&Seen) -> bool) -> Option<String> {
+pub fn observe_all(session: &mut Session<'_>, method: Method) -> Result<Rc<[Seen]>> {
+    if session.classes.is_none() {
+        let all = (0..64).map(|dscp| observe(session, dscp, method));
+        session.classes = Some(all.collect::<Result<_>>()?);
+    }
+    Ok(session.classes.clone().unwrap_or_default())
+}
+
+pub fn dscps(seen: &[Seen], pick: impl Fn(&Seen) -> bool) -> Option<String> {
     seen.iter().any(&pick).then(|| ranges(seen.iter().filter(|it| pick(it)).map(|it| it.dscp)))
 }
 
@@ -123,7 +120,7 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let Some(method) = session.congestion()?.method else {
         return unsure(session.never_congested()?);
     };
-    let seen = (0..64).map(|dscp| observe(session, dscp, method)).collect::<Result<Vec<_>>>()?;
+    let seen = observe_all(session, method)?;
     let sees_pauses = session.blind_sender().or(session.deaf_sender()).is_none();
     let lists = [
         ("lossless", dscps(&seen, |it| it.lossless)),

@@ -40,15 +40,23 @@ fn against_plan(session: &Session<'_>, heard: &Advertisement) -> Vec<String> {
     if !plan.names_priority() {
         return Vec::new();
     }
-    let is_planned = |dscp| dscp == roce.dscp || matches!(plan.map, Some(PriorityMap::Dscp(_)));
+    // What a host has filled in is held against that host.
+    let is_fixed = plan.fixes_priority(roce.priority);
+    let is_planned = |dscp| {
+        dscp == roce.dscp && is_fixed && plan.fixes_class()
+            || matches!(plan.map, Some(PriorityMap::Dscp(_)))
+    };
     let mut found =
         differences(heard, plan.pfc, |dscp| is_planned(dscp).then(|| roce.priority_of(dscp)));
-    if let Some(pfc) =
-        heard.pfc.map(Priorities).filter(|pfc| plan.pfc.is_none() && !pfc.has(roce.priority))
+    if let Some(pfc) = heard
+        .pfc
+        .map(Priorities)
+        .filter(|pfc| is_fixed && plan.pfc.is_none() && !pfc.has(roce.priority))
     {
         found.push(format!("PFC on {pfc}, not {}", roce.priority));
     }
-    let other = heard.roce_priority.filter(|priority| usize::from(*priority) != roce.priority);
+    let other =
+        heard.roce_priority.filter(|priority| is_fixed && usize::from(*priority) != roce.priority);
     found.extend(
         other.map(|priority| format!("priority {priority} for UDP 4791, not {}", roce.priority)),
     );

@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 
-use super::{Check, Judgement};
-use crate::session::Session;
+use super::classification::{dscps, observe_all};
+use super::{Check, Judgement, unsure};
+use crate::plan::USUAL_DSCP;
+use crate::session::{Seen, Session};
 
 pub fn review(session: &mut Session<'_>, check: Check, failure: Judgement) -> Result<Judgement> {
     // These judge headers, advertisements and routes, which no watchdog changes.
@@ -17,5 +19,61 @@ pub fn review(session: &mut Session<'_>, check: Check, failure: Judgement) -> Re
             &format!("But {name} did not keep up, and paused its port: give it an idle core, or use a slower port"),
         ));
     }
-    Ok(failure)
+    if matches!(check, Check::Trimming | Check::Srv6) {
+        return Ok(failure);
+    }
+    match other_priority(session, check)? {
+        Some(doubt) => unsure(doubt),
+        None => other_class(session, check)?.map_or(Ok(failure), unsure),
+    }
+}
+
+/// Says so if RoCE's priority is only a host's word, and the switch pauses another.
+fn other_priority(session: &mut Session<'_>, check: Check) -> Result<Option<String>> {
+    let (dscp, priority) = (session.roce.dscp, session.roce.priority);
+    // Marks do not depend on what a host calls the queue.
+    if session.plan.fixes_priority(priority) || matches!(check, Check::EcnMarking | Check::EcnCurve)
+    {
+        return Ok(None);
+    }
+    let paused = session.congestion()?.outcome.pauses().priorities();
+    Ok((!paused.is_empty() && !paused.has(priority)).then(|| format!(
+        "the switch pauses DSCP {dscp} on priority {paused}, where {} has it in {priority}. Only a plan can say which is wrong: give --dscp and --priority",
+        session.name(0)
+    )))
+}
+
+/// Says so if RoCE's DSCP is only a guess, and another has the pauses or marks that it lacks.
+fn other_class(session: &mut Session<'_>, check: Check) -> Result<Option<String>> {
+    if session.plan.fixes_class() {
+        return Ok(None);
+    }
+    let guess = format!(
+        "DSCP {} was taken from the settings of {} or by default",
+        session.roce.dscp,
+        session.name(0)
+    );
+    let congestion = session.congestion()?;
+    let Some(method) = congestion.method else {
+        return Ok((check == Check::PfcHonoured).then(|| format!(
+            "pauses did not hold the queue, but {guess}, and without congestion no other can be tried. Name RoCE's with --dscp"
+        )));
+    };
+    let (lossless, marked) =
+        (congestion.outcome.pauses().total() > 0, congestion.outcome.marked(session.senders()) > 0);
+    if lossless && marked {
+        return Ok(None);
+    }
+    let (seen, own) = (observe_all(session, method)?, session.roce.dscp);
+    let better = seen
+        .iter()
+        .filter(|it| it.dscp != own && (it.lossless && !lossless || it.marked && !marked));
+    let best = better.min_by_key(|it| (!it.lossless, !it.marked, it.dscp != USUAL_DSCP));
+    let list = |pick: fn(&Seen) -> bool| dscps(&seen, pick).unwrap_or("none".into());
+    Ok(best.map(|best| format!(
+        "{guess}, and the switch seems set for another (lossless: {}; marked: {}). Name RoCE's, as in --dscp {}",
+        list(|it| it.lossless),
+        list(|it| it.marked),
+        best.dscp
+    )))
 }

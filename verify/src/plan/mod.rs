@@ -13,7 +13,7 @@ use xroce_nic::{Class, Nanos, Priorities, PriorityMap};
 use crate::HostInfo;
 
 /// The habit of NVIDIA's guides.
-const USUAL_DSCP: u8 = 26;
+pub(crate) const USUAL_DSCP: u8 = 26;
 const USUAL_PRIORITY: usize = 3;
 
 /// Where a plan comes from. Each part overrules those before it.
@@ -216,6 +216,20 @@ impl Plan {
     /// Whether it says which priority RoCE has, and so what a switch must advertise.
     pub(crate) fn names_priority(&self) -> bool {
         self.priority.is_some() || self.pfc.is_some() || self.map.is_some()
+    }
+
+    /// Whether RoCE's class follows from it alone, and not from a host or a default.
+    pub(crate) fn fixes_class(&self) -> bool {
+        self.dscp.is_some()
+            || self.pcp.is_some()
+            || self.map.is_some() && (self.priority.is_some() || self.pfc.is_some())
+    }
+
+    /// The same for the priority that was chosen.
+    pub(crate) fn fixes_priority(&self, priority: usize) -> bool {
+        self.priority.is_some()
+            || self.map.is_some() && self.fixes_class()
+            || self.pfc == Some(Priorities::only(priority))
     }
 
     pub(crate) fn may_mark(&self, priority: usize) -> bool {

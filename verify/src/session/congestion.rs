@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use xroce_nic::{Mtu, Nanos};
+use xroce_nic::{Mtu, Nanos, Priorities};
 
 use super::{Outcome, Session, show_rate, show_time};
 use crate::trial::{HOP_LIMIT, Hold, NOT_ECT, Stream, Time, Trial};
@@ -53,6 +53,20 @@ pub struct Congestion {
     pub outcome: Outcome,
     /// The rate at which the queue drains, in bits a second.
     pub capacity: f64,
+}
+
+/// What an overload in one DSCP brought.
+#[derive(Clone, Copy)]
+pub struct Seen {
+    pub dscp: u8,
+    pub paused: Priorities,
+    /// It brought pauses of any kind.
+    pub lossless: bool,
+    /// It overflowed without any.
+    pub lossy: bool,
+    pub marked: bool,
+    /// The percentages that were marked, and that the fabric lost or trimmed.
+    pub shares: [f64; 2],
 }
 
 /// A tenth of the capacity, from one sender.

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 use xroce_nic::{Nanos, Rate};
 
-pub use congestion::{Congestion, Honour, Idle, Method, Reach, Solo};
+pub use congestion::{Congestion, Honour, Idle, Method, Reach, Seen, Solo};
 pub use fit::{Curve, Interval, Marks};
 pub use outcome::{Outcome, percentile};
 pub use surge::Survey;
@@ -75,6 +75,8 @@ pub struct Session<'a> {
     /// A host that paused its port of its own accord, in a trial that then lost lossless packets
     /// to it. The watchdog may have acted, and its effect outlasts that trial.
     pub storming: Option<usize>,
+    /// Every DSCP under overload, once they have been tried.
+    pub classes: Option<Rc<[Seen]>>,
     /// What the check that is running has gathered.
     pub evidence: CheckReport,
     pub epoch: Nanos,
@@ -134,6 +136,7 @@ impl<'a> Session<'a> {
             addresses: addresses(&infos, options.ipv6)?,
             findings: Vec::new(),
             storming: None,
+            classes: None,
             evidence: CheckReport::default(),
             stage: Stage { check: Check::Path, start: 0, before: 0.0, own: 0.0, all: 1.0 },
             clocks: Clocks::default(),

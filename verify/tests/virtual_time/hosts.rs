@@ -193,3 +193,42 @@ fn senders_that_a_slower_port_pauses_even_alone_are_still_shown_to_stop() {
         run("correct", physical(|nic| nic.obeys_pauses = false)).blames("h1", "may ignore them");
     }
 }
+
+#[test]
+fn a_class_that_only_a_host_names_fails_no_switch_that_is_set_for_another() {
+    for (settings, check, advice) in [
+        ("nic.pfc=[4]", "pfc-lossless", "--dscp 26"),
+        (
+            "nic.pfc=[4] nic.priority_map='shift,26:4'",
+            "pfc-lossless",
+            "on priority 3, where h1 has it in 4",
+        ),
+        ("switch.priority_map=sonic nic.pfc=none switch.lldp=false", "ecn-marking", "--dscp 3"),
+    ] {
+        let run = || sound().without_plan().set(settings);
+        let found = run().go();
+        found.has("classification", Inconclusive, advice);
+        assert_eq!(found.0.verdict, Inconclusive, "{found}");
+        run().only(check).go().has(check, Inconclusive, advice);
+    }
+    // Half a plan leaves the rest to the host.
+    for (plan, settings) in [
+        ("pfc=[3]", "switch.priority_map=sonic"),
+        ("priority_map=shift", "nic.pfc=[4]"),
+        ("dscp=26", "nic.pfc=[4] nic.priority_map='shift,26:4'"),
+    ] {
+        let found = sound().without_plan().plan(plan).set(settings).go();
+        assert_eq!(found.0.verdict, Inconclusive, "{found}");
+    }
+}
+
+#[test]
+fn a_switch_with_no_better_class_fails_without_a_plan_too() {
+    for (case, check) in [
+        ("no-ecn", "ecn-marking"),
+        ("pfc-off", "pfc-lossless"),
+        ("little-headroom", "pfc-lossless"),
+    ] {
+        Run::new(case, physical(|_| {})).without_plan().only(check).go().has(check, Fail, "");
+    }
+}
