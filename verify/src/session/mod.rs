@@ -307,7 +307,14 @@ impl<'a> Session<'a> {
             sent[stream.from].get(index).filter(|_| stream.is_to_arrive()).copied()
         };
         let expected: Vec<_> = streams.map(count).map(Option::unwrap_or_default).collect();
-        let patience = if trial.hasty { self.span / 25 } else { PATIENCE };
+        // A wait of less than some frames would leave the queue to the next trial.
+        let drain = self
+            .shared
+            .congestion
+            .as_ref()
+            .map_or(self.info(self.receiver()).link_bps, |it| it.capacity);
+        let frames = self.stream([0, 0]).at(drain).gap.saturating_mul(8).min(PATIENCE);
+        let patience = if trial.hasty { frames.max(self.span / 25) } else { PATIENCE };
         self.ask_all(|_| Request::Drain(expected.clone(), patience))?;
         // CNPs are still on their way, and some NICs' counters are late.
         let lag = self.hosts.iter().map(|host| host.info.counter_lag_ns).max().unwrap_or(0);

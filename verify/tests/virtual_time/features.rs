@@ -200,7 +200,7 @@ fn a_shared_queue_does_not_pass_for_isolated_without_a_hold() {
 
 #[test]
 fn a_trial_that_is_too_short_fails_nothing_and_says_so() {
-    for trial_ms in [10, 20, 50, 100] {
+    for trial_ms in [2, 5, 10, 20, 50, 100] {
         let found = Run::new("correct", physical(|_| {})).slow(trial_ms).without_plan().go();
         assert!(found.with_verdict(Fail).is_empty(), "{found}");
     }
