@@ -20,6 +20,9 @@ pub enum Error {
         /// The Ethernet interfaces that there are.
         known: Vec<String>,
     },
+    /// No interface was named, and there is not just one that is up with an address.
+    #[error("name an Ethernet interface that is up with an address, with -d: {}", choices(.0))]
+    Ambiguous(Vec<String>),
     /// The interface was deleted while in use.
     #[error("interface {0} has been removed")]
     Removed(String),
@@ -111,6 +114,9 @@ pub enum Error {
     /// All QP numbers are claimed.
     #[error("254 xroce devices are open in this network namespace: close one")]
     TooManyDevices,
+    /// Another process has a port of the connection manager's.
+    #[error("port {0} of the connection manager is in use: choose another")]
+    PortInUse(u16),
     /// A verb failed.
     #[error(transparent)]
     Verbs(#[from] VerbsError),

@@ -56,12 +56,12 @@ pub use engine::{
 pub use error::Error;
 pub use promiscuous::Promiscuous;
 pub use xroce_transport::{
-    Access, Arbiter, Class, Completion, CompletionKind, Congestion, CongestionState, Counter,
-    CounterKind, Counters, CqId, Data, DcqcnConfig, DcqcnParam, DcqcnParams, DcqcnVariant, Ev,
-    EvCounters, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, Event, Flow, Gid,
+    Access, Adjustment, Arbiter, Class, Completion, CompletionKind, Congestion, CongestionState,
+    Counter, CounterKind, Counters, CqId, Data, DcqcnConfig, DcqcnParam, DcqcnParams, DcqcnVariant,
+    Ev, EvCounters, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, Event, Flow, Gid,
     LldpAgent, LldpIdentity, MAX_EVS, MAX_PLANES, Mac, MrcConfig, MrcError, MrcOffer, MrcParams,
     MrcStatus, Mtu, NEVER, Nanos, Operation, Pacer, ParamError, Path, PauseReceiver, PauseSender,
     PdId, PortId, PostError, Priorities, PriorityMap, Psn, Qos, QosError, QpConfig, QpError,
     QpState, QpType, Qpn, Rate, ReceiveParams, Remote, RemoteAddress, SendParams, SendRequest, Sge,
-    SrqId, Status, Transition, UdDestination, Weights, limits, units, wire,
+    SrqId, Status, Transition, UdDestination, Weights, cm, limits, units, wire,
 };

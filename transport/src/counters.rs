@@ -69,6 +69,8 @@ counters! {
         TxProbes "tx_probes" "Reliability probes sent",
         TxEndpoint "tx_endpoint_packets" "EV probes, port status updates and answers to them sent",
         RxEndpoint "rx_endpoint_packets" "Those received. Neither kind is among the frames above",
+        TxCm "tx_cm_packets" "Connection manager messages sent",
+        RxCm "rx_cm_packets" "Those received. These are not among the frames above either",
     }
     Congestion {
         NpEcnMarkedRocePackets "np_ecn_marked_roce_packets" "Packets that arrived marked CE",

@@ -35,7 +35,7 @@ bitflags::bitflags! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryFault;
 
-/// A failure that no completion reports to this side: verbs' asynchronous events.
+/// What no completion reports to this side: verbs' asynchronous events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Event {
@@ -47,6 +47,10 @@ pub enum Event {
     QpFatal(Qpn),
     /// A completion found its queue full. The queue is useless, and so is each QP that adds to it.
     CqOverrun(CqId),
+    /// A QP has failed, and takes no more from its shared receive queue.
+    QpLastReceive(Qpn),
+    /// A shared receive queue has fallen below its limit, which is now 0.
+    SrqLimit(SrqId),
 }
 
 /// The NIC around a QP. Memory is looked up on every access, since a region may go away in the

@@ -9,12 +9,15 @@
 //! - [`Host`] is what a QP needs from the NIC around it: memory, completion queues, and the
 //!   [`SharedWindow`] of the MRC QPs to a peer.
 //!
+//! [`cm`] is the connection manager, which tells two ends of each other's QPs.
+//!
 //! Beside them stand what a port needs, on a NIC or on a switch: a [`Pacer`], its [`Qos`], the two
 //! sides of PFC, and an [`LldpAgent`].
 
 #![forbid(unsafe_code)]
 
 mod cc;
+pub mod cm;
 mod counters;
 mod host;
 mod mrc;
@@ -49,8 +52,8 @@ pub use qos::{
     Qos, QosError, Weights,
 };
 pub use qp::{
-    Arrival, Lane, Qp, QpConfig, QpError, QpState, QpType, ReceiveParams, Remote, SendParams,
-    Transition, limits,
+    Adjustment, Arrival, Lane, Qp, QpConfig, QpError, QpState, QpType, ReceiveParams, Remote,
+    SendParams, Transition, limits,
 };
 pub use queue::{Receive, ReceiveQueue};
 pub use types::{Gid, Mac, Mtu, NEVER, Nanos, Qpn};

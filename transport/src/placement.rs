@@ -230,7 +230,7 @@ impl Inbound {
         // Checking all that is left refuses an overlong message before its first byte lands.
         let range = (rkey, va.wrapping_add(offset.into()), left);
         let memory = remote_memory(context, host, Access::REMOTE_WRITE, range)?;
-        packet.payload.copy_to(&mut memory[..here]);
+        packet.payload.copy_in_order(&mut memory[..here], opcode.position.last);
         if opcode.position.last {
             context.counters.bump(Counter::RxWriteRequests);
         }

@@ -221,13 +221,27 @@ pub struct ReceiveQueue {
     /// Each receive's id, and the length of its list.
     entries: Vec<(u64, usize)>,
     sges: Rows<Sge>,
+    /// A shared queue raises an event when it has fewer than this.
+    pub limit: usize,
 }
 
 impl ReceiveQueue {
     /// A queue for `depth` receives into memory of `pd`, each of up to `max_sge` pieces.
     pub fn new(pd: PdId, depth: usize, max_sge: usize) -> Self {
         let ring = Ring::new(depth);
-        Self { pd, entries: vec![(0, 0); ring.rows()], sges: Rows::new(ring.rows(), max_sge), ring }
+        Self {
+            pd,
+            entries: vec![(0, 0); ring.rows()],
+            sges: Rows::new(ring.rows(), max_sge),
+            ring,
+            limit: 0,
+        }
+    }
+
+    /// How many receives it has.
+    #[inline]
+    pub fn posted(&self) -> usize {
+        (self.ring.tail - self.ring.head) as usize
     }
 
     /// The domain that the receives' memory must belong to.

@@ -21,6 +21,7 @@ pub use plane::Plane;
 use crate::datapath::packet_error;
 use crate::host::claims::{self, Claim};
 use crate::host::netlink::Monitor;
+use crate::host::ports;
 use crate::host::{Dcbx, Driver, GidTable, Interface, NextHop};
 use crate::link::packet::PacketLink;
 use crate::link::wire::Wire;
@@ -34,6 +35,8 @@ const LOOPBACK_RING: usize = 256;
 const LOOPBACK_MAC: Mac = Mac(*b"\x02xroce");
 /// How often a busy device looks for changed routes and neighbours, for LLDP and for `xroce stat`.
 const WATCH_INTERVAL: Nanos = 20_000_000;
+/// The longest that a device which closes tries to get its last messages out.
+const HANG_UP: Nanos = 100_000_000;
 /// Attaching XDP resets the link of some NICs.
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -156,13 +159,12 @@ impl Device {
         let (planes, mut links): (Vec<_>, Vec<_>) =
             names.into_iter().map(open).collect::<Result<_, _>>()?;
 
-        let loopback = PacketLink::open(
-            LOOPBACK_INDEX,
-            plane::selector(config, None, qpn_block),
-            LOOPBACK_RING,
-        );
-        let data = Box::new(loopback.map_err(packet_error(&planes[0].port))?);
-        links.push(Wire { data, shared: Vec::new(), detours: Vec::new() });
+        let (selector, failed) =
+            (plane::selector(config, None, qpn_block), packet_error(&planes[0].port));
+        let data =
+            Box::new(PacketLink::open(LOOPBACK_INDEX, selector, LOOPBACK_RING).map_err(&failed)?);
+        let shared = vec![PacketLink::for_endpoint(LOOPBACK_INDEX, selector).map_err(failed)?];
+        links.push(Wire { data, shared, detours: Vec::new() });
         let settings = PortConfig { software_pause: false, ..engine.port(planes[0].id).0.clone() };
         let id = engine.add_port(LOOPBACK_MAC, &Self::all_gids(&planes));
         engine.configure_port(id, settings);
@@ -366,7 +368,13 @@ impl Device {
     #[inline]
     pub fn receive(&mut self, now: Nanos, max: usize) -> usize {
         self.keep_watch(now);
-        self.engine.receive(now, &mut self.links, max)
+        let received = self.engine.receive(now, &mut self.links, max);
+        while let Some(stray) = self.engine.poll_stray() {
+            if !ports::exists(stray.owner) {
+                self.engine.cm().refuse(stray);
+            }
+        }
+        received
     }
 
     #[inline]
@@ -394,19 +402,44 @@ impl Device {
     /// readable, a signal arrives or `timeout` has passed.
     pub fn wait<'a>(&mut self, timeout: Duration, also: impl IntoIterator<Item = BorrowedFd<'a>>) {
         let now = self.now();
-        let timeout =
-            timeout.min(Duration::from_nanos(self.engine.deadline(now, &self.links) - now));
-        let links = self.links.iter().flat_map(|link| link.descriptors());
-        let descriptors = [self.monitor.as_fd()]
-            .into_iter()
-            .chain(links)
-            .chain(also.into_iter().map(|fd| fd as BorrowedFd<'_>));
+        let timeout = timeout.min(Duration::from_nanos(self.deadline(now) - now));
+        let descriptors =
+            self.descriptors().into_iter().chain(also.into_iter().map(|fd| fd as BorrowedFd<'_>));
         let mut descriptors: Vec<_> =
             descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
         // However it ends, the caller looks again.
         let _ = ppoll(&mut descriptors, Some(timeout.into()), None);
         if descriptors[0].any() == Some(true) {
-            self.next_watch = 0;
+            self.look_soon();
+        }
+    }
+
+    /// When [`progress`](Self::progress) is next due, unless a frame comes first.
+    #[inline]
+    pub fn deadline(&self, now: Nanos) -> Nanos {
+        self.engine.deadline(now, &self.links)
+    }
+
+    /// What to sleep on, for a caller that does not [`wait`](Self::wait). They stay the same while
+    /// it is open. When the first is readable, call [`look_soon`](Self::look_soon).
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        [self.monitor.as_fd()]
+            .into_iter()
+            .chain(self.links.iter().flat_map(Link::descriptors))
+            .collect()
+    }
+
+    /// Has the next [`progress`](Self::progress) follow the kernel's changes.
+    pub fn look_soon(&mut self) {
+        self.next_watch = 0;
+    }
+
+    /// Ends the connection manager's connections, and sends what is owed, without waiting for answers.
+    pub fn hang_up(&mut self) {
+        let end = self.now() + HANG_UP;
+        self.engine.cm().destroy_all();
+        while self.engine.is_owing() && self.now() < end {
+            self.transmit(self.now());
         }
     }
 
@@ -422,6 +455,13 @@ impl Device {
                 self.wait(Duration::from_millis(100), []);
             }
         }
+    }
+}
+
+/// Peers of the connection manager are told, as a kernel would tell them.
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.hang_up();
     }
 }
 

@@ -74,7 +74,8 @@ impl Plane {
             engine.add_port(interface.mac, &own),
             config.port_config(&port, &driver, dcb.as_ref()),
         );
-        if let Selector::Roce { other_port, .. } = selector {
+        if let Selector::Roce { other_port, vlan, .. } = selector {
+            engine.set_vlan(id, vlan);
             settings.other_udp_port = other_port;
         }
         engine.configure_port(id, settings);

@@ -1,10 +1,11 @@
 //! MRC's endpoint operations, which belong to a node and not to a QP: EV probes and port status
-//! updates.
+//! updates. Their outbox also carries the connection manager's messages.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
+use xroce_transport::cm::{MAD_LEN, Message};
 use xroce_transport::wire::mrc::{ENDPOINT_QP, Eeth, EndpointOp, Erth, Tseth};
-use xroce_transport::wire::{FrameMut, Headers, Opcode, Packet, Tunnel, Verb};
+use xroce_transport::wire::{FrameMut, Headers, Opcode, Packet, Tunnel, Verb, Vlan};
 use xroce_transport::{Arrival, Counter, EvProfile, Gid, MrcConfig, NEVER, Nanos, Path, PortId};
 use xroce_transport::{Priorities, Psn};
 
@@ -40,8 +41,9 @@ pub struct ProbeAnswer {
     pub rtt: Nanos,
 }
 
-#[derive(Clone, Copy, Debug)]
-enum Body {
+#[derive(Clone, Debug)]
+pub(super) enum Body {
+    Mad(Box<[u8; MAD_LEN]>),
     /// With the id of a probe that was posted.
     Request(Erth, Option<u64>),
     /// With the request's PSN and timestamp, and when it came.
@@ -54,6 +56,7 @@ pub(super) struct Endpoint {
     /// The private timestamp of its requests, by which it knows its answers from other engines'.
     tag: u16,
     serial: u16,
+    mad_psn: Psn,
     /// Each packet with its priority.
     outbox: VecDeque<(Path, usize, Body)>,
     /// By their serial numbers: the peer, the time of sending and a probe's id.
@@ -71,6 +74,7 @@ impl Endpoint {
             config: EndpointConfig::default(),
             tag: u16::from_be_bytes([b'x', qpn_block]),
             serial: 0,
+            mad_psn: Psn::default(),
             outbox: VecDeque::new(),
             requests: HashMap::new(),
             answers: VecDeque::new(),
@@ -83,6 +87,15 @@ impl Endpoint {
     #[inline]
     pub fn deadline(&self) -> Nanos {
         self.deadline
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.outbox.is_empty()
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.outbox.len() < MAX_WAITING
     }
 
     /// The priorities in which it has something for a port.
@@ -103,18 +116,26 @@ impl Endpoint {
         self.deadline = now;
     }
 
-    /// Builds a port's next packet, and returns its priority and its length.
+    /// Builds a port's next packet, and returns its priority, its length and what counts it.
     #[inline]
     pub fn emit(
         &mut self,
         now: Nanos,
         (port, open): (PortId, Priorities),
         frame: &mut FrameMut<'_>,
-    ) -> Option<(usize, usize)> {
+    ) -> Option<(usize, usize, Counter)> {
         let may_go =
             |(path, priority, _): &(Path, usize, Body)| path.port() == port && open.has(*priority);
         let (path, priority, body) = self.outbox.remove(self.outbox.iter().position(may_go)?)?;
         let len = match body {
+            Body::Mad(mad) => {
+                self.mad_psn = self.mad_psn.plus(1);
+                return Some((
+                    priority,
+                    path.build_with(frame, &Message::headers(self.mad_psn), &*mad),
+                    Counter::TxCm,
+                ));
+            }
             Body::Request(erth, id) => {
                 self.serial = self.serial.wrapping_add(1);
                 self.requests.insert(self.serial, (path.network().destination, now, id));
@@ -136,7 +157,7 @@ impl Endpoint {
                 path.build_with(frame, &headers, &Eeth { op, timestamp }.to_bytes())
             }
         };
-        Some((priority, len))
+        Some((priority, len, Counter::TxEndpoint))
     }
 }
 
@@ -168,9 +189,9 @@ impl Engine {
         self.endpoint.answers.pop_front()
     }
 
-    fn queue_endpoint(&mut self, path: Path, body: Body) -> bool {
+    pub(super) fn queue_endpoint(&mut self, path: Path, body: Body) -> bool {
         let map = &self.ports[usize::from(path.port().0)].config.qos.map;
-        let has_room = self.endpoint.outbox.len() < MAX_WAITING;
+        let has_room = self.endpoint.has_room();
         self.endpoint
             .outbox
             .extend(has_room.then(|| (path, map.priority(path.network().class()), body)));
@@ -270,16 +291,19 @@ impl Engine {
         Ok(())
     }
 
-    /// The way that a request came, backwards.
-    fn way_back(
-        &self,
-        Arrival { port, network, .. }: &Arrival<'_>,
-        qps: &[u16],
-        tunnelled: bool,
-    ) -> Option<Path> {
-        let (config, mut back) = (&self.endpoint.config, network.reversed());
-        back.hop_limit = 64;
-        let path = Path::new(*port, back)?.with_class(config.mrc.control_class());
+    /// The way that a packet came, backwards. A packet socket hears frames without their tags.
+    pub(super) fn reverse(&self, Arrival { port, network, .. }: &Arrival<'_>) -> Option<Path> {
+        let mut back = network.reversed();
+        back.vlan =
+            back.vlan.or(self.ports[usize::from(port.0)].vlan.map(|id| Vlan { id, pcp: 0 }));
+        (back.hop_limit, back.traffic_class) = (64, back.traffic_class & !3);
+        Path::new(*port, back)
+    }
+
+    /// The same for an endpoint operation, in its class and by its source route.
+    fn way_back(&self, arrival: &Arrival<'_>, qps: &[u16], tunnelled: bool) -> Option<Path> {
+        let (config, Arrival { port, network, .. }) = (&self.endpoint.config, arrival);
+        let path = self.reverse(arrival)?.with_class(config.mrc.control_class());
         let differing =
             |other: &Gid| u128::from_be_bytes(other.0) ^ u128::from_be_bytes(network.source.0);
         let given =
@@ -292,8 +316,9 @@ impl Engine {
             .or_else(of_qp)
             .and_then(|profile| profile.route_back(port.0, network.entropy()));
         // A link-local source would not be forwarded.
-        let mut own =
-            [back.source].into_iter().chain(self.ports[usize::from(port.0)].gids.iter().copied());
+        let mut own = [network.destination]
+            .into_iter()
+            .chain(self.ports[usize::from(port.0)].gids.iter().copied());
         let source = own.find(|gid| gid.ipv4().is_none() && gid.0[..2] != [0xfe, 0x80]);
         Some(
             route

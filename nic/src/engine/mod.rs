@@ -1,5 +1,6 @@
 //! The engine: it hands frames to QPs, fires their timers and lets them fill the links.
 
+mod cm;
 mod endpoint;
 mod multipath;
 mod port;
@@ -12,8 +13,9 @@ mod verbs;
 
 use std::collections::HashMap;
 
-use rand::SeedableRng;
 use rand::rngs::ChaCha8Rng;
+use rand::{Rng, SeedableRng};
+use xroce_transport::cm::{CM_QP, ConnectionManager, Stray};
 use xroce_transport::wire::mrc::ENDPOINT_QP;
 use xroce_transport::wire::{Datagram, Frame, FrameMut, Pause};
 use xroce_transport::{
@@ -60,6 +62,8 @@ pub struct Engine {
     timers: Timers,
     peers: Peers,
     endpoint: Endpoint,
+    cm: ConnectionManager,
+    strays: Vec<Stray>,
     /// The Ethernet addresses of paths that have changed, by their ports and IP addresses.
     moved: HashMap<(PortId, (Gid, Gid)), (Mac, Mac)>,
     /// What no living QP counted.
@@ -73,7 +77,12 @@ impl Engine {
     ///
     /// Keys and addresses of regions come from `seed`: keep it secret, except in a simulation.
     pub fn new(qpn_block: u8, seed: [u8; 32]) -> Self {
+        // A stream of its own, since what the manager draws is on the wire for all to see.
+        let mut public = ChaCha8Rng::from_seed(seed);
+        public.set_stream(1);
         Self {
+            cm: ConnectionManager::new(qpn_block, public.next_u64()),
+            strays: Vec::new(),
             qpn_block,
             slots: Vec::new(),
             next_index: 0,
@@ -122,6 +131,14 @@ impl Engine {
     pub fn set_addresses(&mut self, port: PortId, mac: Mac, gids: &[Gid]) {
         let port = &mut self.ports[usize::from(port.0)];
         (port.mac, port.gids) = (mac, gids.to_vec());
+    }
+
+    /// Says which VLAN a port's answers belong in, when what they answer has lost its tag.
+    ///
+    /// # Panics
+    /// If there is no such port.
+    pub fn set_vlan(&mut self, port: PortId, vlan: Option<u16>) {
+        self.ports[usize::from(port.0)].vlan = vlan;
     }
 
     /// Gives new Ethernet addresses to a port's traffic between two IP addresses, both source first.
@@ -178,6 +195,9 @@ impl Engine {
         if self.endpoint.deadline() <= now {
             self.announce_ports(now);
         }
+        if self.cm.deadline() <= now {
+            self.run_cm(now);
+        }
         let mut sent = 0;
         for (port, link) in links.iter_mut().enumerate().take(self.ports.len()) {
             let (id, open) = (PortId(port as u8), self.ports[port].open(now));
@@ -210,7 +230,8 @@ impl Engine {
                     deadline => deadline.max(link.ready_at()),
                 }
             });
-        ports.fold(self.timers.next().min(self.endpoint.deadline()), Nanos::min).max(now)
+        let cm = if self.endpoint.has_room() { self.cm.deadline() } else { NEVER };
+        ports.fold(self.timers.next().min(self.endpoint.deadline()).min(cm), Nanos::min).max(now)
     }
 
     #[inline]
@@ -258,6 +279,7 @@ impl Engine {
             None if bth.dest_qp() == ENDPOINT_QP => {
                 self.handle_endpoint(&arrival, (&datagram.packet()?, datagram.tunnel().is_some()))?
             }
+            None if bth.dest_qp() == CM_QP => self.handle_mad(&arrival, &datagram.packet()?)?,
             None => return datagram.packet().map_err(Into::into).and(Err(Counter::DropUnknownQp)),
         }
         index.into_iter().for_each(|index| self.settle(index));
@@ -278,8 +300,8 @@ impl Engine {
             return Some(len);
         }
         let open = self.ports[port].open(now) & priorities;
-        if let Some((priority, len)) = self.endpoint.emit(now, (id, open), frame) {
-            self.counters.bump(Counter::TxEndpoint);
+        if let Some((priority, len, counter)) = self.endpoint.emit(now, (id, open), frame) {
+            self.counters.bump(counter);
             self.ports[port].sent(now, priority, len);
             return Some(len);
         }

@@ -110,6 +110,7 @@ impl PriorityCounters {
 pub(super) struct Port {
     pub mac: Mac,
     pub gids: Vec<Gid>,
+    pub vlan: Option<u16>,
     pub config: PortConfig,
     pub dcqcn: DcqcnParams,
     pub is_up: bool,
@@ -133,6 +134,7 @@ impl Port {
         Self {
             mac,
             gids: gids.to_vec(),
+            vlan: None,
             dcqcn: config.dcqcn.resolve(config.rate),
             config,
             is_up: true,

@@ -1,6 +1,7 @@
 //! Memory regions, and the table that checks every access to them.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use rand::Rng;
 use xroce_transport::{Access, MemoryFault, PdId, RemoteAddress, Sge};
@@ -24,7 +25,8 @@ impl Region {
         self.key
     }
 
-    /// The address of its first byte. It is random, and tells a peer nothing about the process.
+    /// The address of its first byte. Unless the program gave one, it is random, and tells a peer
+    /// nothing about the process.
     pub fn addr(&self) -> u64 {
         self.addr
     }
@@ -49,15 +51,66 @@ impl Region {
     }
 }
 
+/// A region's bytes.
+#[derive(Debug)]
+pub(super) struct Storage {
+    start: NonNull<u8>,
+    size: usize,
+    /// The address that the program gave it, if the memory is the program's.
+    iova: Option<u64>,
+    /// What holds the bytes otherwise. They start at its first whole page.
+    _owner: Vec<u8>,
+}
+
+// SAFETY: its own bytes go with it, and a program that lends some has vouched for them.
+unsafe impl Send for Storage {}
+// SAFETY: through a shared reference the bytes are only read.
+unsafe impl Sync for Storage {}
+
+impl Storage {
+    pub fn zeros(size: usize) -> Result<Self, VerbsError> {
+        let mut owner = Vec::<u8>::new();
+        owner
+            .try_reserve_exact(size.saturating_add(PAGE))
+            .map_err(|_| VerbsError::OutOfMemory(size))?;
+        let skipped = owner.as_ptr().addr().wrapping_neg() % PAGE;
+        // Writing every page now keeps page faults off the packet path.
+        owner.resize(skipped + size, 0);
+        Ok(Self {
+            start: NonNull::from(&mut owner[skipped..]).cast(),
+            size,
+            iova: None,
+            _owner: owner,
+        })
+    }
+
+    pub fn foreign(start: NonNull<u8>, size: usize, iova: u64) -> Self {
+        Self { start, size, iova: Some(iova), _owner: Vec::new() }
+    }
+
+    #[inline]
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: the bytes are its own, or have been vouched for until it is dropped.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.size) }
+    }
+
+    /// Lends no more than is asked for, since a program goes on using the rest of its memory.
+    #[inline]
+    fn part(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
+        offset.checked_add(len).filter(|end| *end <= self.size)?;
+        // SAFETY: as above, and the range lies within them. Memory that may not be written is
+        // lent only to those who read, since the region's rights were checked.
+        Some(unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(offset), len) })
+    }
+}
+
 #[derive(Debug)]
 struct Entry {
     key: u32,
     pd: PdId,
     access: Access,
     addr: u64,
-    /// The region is the end of this, from `start`, which is aligned to a page.
-    storage: Vec<u8>,
-    start: usize,
+    storage: Storage,
 }
 
 /// A table indexed by a key's low bits. Keys are drawn until one lands on a free slot, so a lookup
@@ -77,15 +130,9 @@ impl Default for Regions {
 impl Regions {
     pub fn insert(
         &mut self,
-        (pd, size, access): (PdId, usize, Access),
+        (pd, storage, access): (PdId, Storage, Access),
         rng: &mut impl Rng,
-    ) -> Result<Region, VerbsError> {
-        let mut storage = Vec::<u8>::new();
-        let room = size.saturating_add(PAGE);
-        storage.try_reserve_exact(room).map_err(|_| VerbsError::OutOfMemory(size))?;
-        let start = storage.as_ptr().addr().wrapping_neg() % PAGE;
-        // Writing every page now keeps page faults off the packet path.
-        storage.resize(start + size, 0);
+    ) -> Region {
         if 2 * (self.used + 1) > self.slots.len() {
             self.grow();
         }
@@ -96,11 +143,11 @@ impl Regions {
                 break key;
             }
         };
-        let addr = (rng.next_u64() >> 18) & !(PAGE as u64 - 1);
-        let slot = self.slot(key);
-        self.slots[slot] = Some(Entry { key, pd, access, addr, storage, start });
+        let addr = storage.iova.unwrap_or_else(|| (rng.next_u64() >> 18) & !(PAGE as u64 - 1));
+        let (slot, size) = (self.slot(key), storage.size);
+        self.slots[slot] = Some(Entry { key, pd, access, addr, storage });
         self.used += 1;
-        Ok(Region { key, addr, size })
+        Region { key, addr, size }
     }
 
     fn grow(&mut self) {
@@ -127,12 +174,12 @@ impl Regions {
     #[inline]
     pub fn bytes(&self, region: &Region) -> Option<&[u8]> {
         let entry = self.slots[self.slot(region.key)].as_ref()?;
-        (entry.key == region.key).then(|| &entry.storage[entry.start..])
+        (entry.key == region.key).then(|| entry.storage.bytes())
     }
 
     #[inline]
     pub fn bytes_mut(&mut self, region: &Region) -> Option<&mut [u8]> {
-        self.entry(region.key).map(|entry| &mut entry.storage[entry.start..])
+        self.entry(region.key).and_then(|entry| entry.storage.part(0, region.size))
     }
 
     #[inline]
@@ -153,7 +200,6 @@ impl Regions {
         let entry = self.entry(key).filter(|entry| entry.pd == pd && entry.access.contains(access));
         let entry = entry.ok_or(MemoryFault)?;
         let offset = usize::try_from(addr.wrapping_sub(entry.addr)).map_err(|_| MemoryFault)?;
-        let rest = entry.storage[entry.start..].get_mut(offset..).ok_or(MemoryFault)?;
-        rest.get_mut(..len).ok_or(MemoryFault)
+        entry.storage.part(offset, len).ok_or(MemoryFault)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use xroce_transport::{Access, Completion, CqId, Event, Host, MemoryFault, PdId};
-use xroce_transport::{Receive, ReceiveQueue, SharedWindow, SrqId, WindowId};
+use xroce_transport::{QpError, Receive, ReceiveQueue, SharedWindow, SrqId, Status, WindowId};
 
 use super::VerbsError;
 use super::regions::Regions;
@@ -61,11 +61,22 @@ pub(super) struct Cq {
     entries: VecDeque<Completion>,
     depth: usize,
     overrun: bool,
+    /// If the next completion is to be announced: whether only a solicited or a failed one.
+    pub armed: Option<bool>,
 }
 
 impl Cq {
     pub fn new(depth: usize) -> Self {
-        Self { entries: VecDeque::with_capacity(depth), depth, overrun: false }
+        Self { entries: VecDeque::with_capacity(depth), depth, overrun: false, armed: None }
+    }
+
+    /// Fails if it holds more than that.
+    pub fn resize(&mut self, depth: usize) -> Result<(), VerbsError> {
+        QpError::at_most("the number of completions", self.entries.len(), depth)?;
+        self.entries.shrink_to(depth);
+        self.entries.reserve(depth - self.entries.len());
+        self.depth = depth;
+        Ok(())
     }
 
     #[inline]
@@ -90,6 +101,8 @@ pub(super) struct Resources {
     pub regions: Regions,
     pub windows: Vec<SharedWindow>,
     pub events: VecDeque<Event>,
+    /// The CQs that were armed, and have had their completion.
+    pub notified: VecDeque<CqId>,
     /// The QP being served lost a completion, and must fail.
     pub lost_completion: bool,
 }
@@ -103,6 +116,7 @@ impl Default for Resources {
             regions: Regions::default(),
             windows: Vec::new(),
             events: VecDeque::new(),
+            notified: VecDeque::new(),
             lost_completion: false,
         }
     }
@@ -125,6 +139,8 @@ impl Host for Resources {
     fn complete(&mut self, id: CqId, completion: Completion) {
         let Ok(cq) = self.cqs.get(id.0) else { return };
         if cq.entries.len() < cq.depth && !cq.overrun {
+            let is_notable = completion.solicited || completion.status != Status::Success;
+            self.notified.extend(cq.armed.take_if(|choosy| is_notable || !*choosy).map(|_| id));
             return cq.entries.push_back(completion);
         }
         self.lost_completion = true;
@@ -135,7 +151,13 @@ impl Host for Resources {
 
     #[inline]
     fn take_shared_receive(&mut self, srq: SrqId, into: &mut Receive) -> bool {
-        self.srqs.get(srq.0).is_ok_and(|queue| queue.take(into))
+        let Ok(queue) = self.srqs.get(srq.0) else { return false };
+        let taken = queue.take(into);
+        if taken && queue.posted() < queue.limit {
+            queue.limit = 0;
+            self.raise(Event::SrqLimit(srq));
+        }
+        taken
     }
 
     #[inline]

@@ -1,9 +1,12 @@
 //! The verbs: how a program makes objects, posts work and takes completions.
 
-use xroce_transport::{Access, Completion, CqId, Event, Path, PdId, PostError, Qp};
+use std::ptr::NonNull;
+
+use xroce_transport::{Access, Adjustment, Completion, CqId, Event, Path, PdId, PostError, Qp};
 use xroce_transport::{QpConfig, QpError, QpType, Qpn, ReceiveParams, ReceiveQueue};
 use xroce_transport::{SendParams, SendRequest, Sge, SrqId, Transition, limits};
 
+use super::regions::Storage;
 use super::resources::Cq;
 use super::{Engine, Region, Slot};
 
@@ -70,12 +73,37 @@ impl Engine {
         size: usize,
         access: Access,
     ) -> Result<Region, VerbsError> {
+        self.add_region(pd, access, || Storage::zeros(size))
+    }
+
+    /// Registers `size` bytes of the program's own memory, which peers and work requests then know
+    /// by the address `iova`.
+    ///
+    /// # Safety
+    /// Until the region is deregistered or the engine dropped, the memory must stay readable, and
+    /// writable if `access` allows any writing. The engine reaches it whenever it is polled, so no
+    /// reference to it may be live then.
+    pub unsafe fn register_foreign(
+        &mut self,
+        pd: PdId,
+        (start, size, iova): (NonNull<u8>, usize, u64),
+        access: Access,
+    ) -> Result<Region, VerbsError> {
+        self.add_region(pd, access, || Ok(Storage::foreign(start, size, iova)))
+    }
+
+    fn add_region(
+        &mut self,
+        pd: PdId,
+        access: Access,
+        storage: impl FnOnce() -> Result<Storage, VerbsError>,
+    ) -> Result<Region, VerbsError> {
         self.resources.pds.get(pd.0)?;
         let writable = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
         if writable && !access.contains(Access::LOCAL_WRITE) {
             return Err(VerbsError::Access);
         }
-        let region = self.resources.regions.insert((pd, size, access), &mut self.rng)?;
+        let region = self.resources.regions.insert((pd, storage()?, access), &mut self.rng);
         self.resources.pds.add_user(pd.0, 1);
         Ok(region)
     }
@@ -122,7 +150,28 @@ impl Engine {
         self.resources.cqs.get(cq.0)?.pop()
     }
 
+    /// Gives a completion queue another depth, which must hold what it has.
+    pub fn resize_cq(&mut self, cq: CqId, depth: usize) -> Result<(), VerbsError> {
+        QpError::at_most("the CQ's depth", depth, MAX_CQ_DEPTH)?;
+        self.resources.cqs.get(cq.0)?.resize(depth)
+    }
+
+    /// Has [`poll_notification`](Self::poll_notification) tell of a queue's next completion, or of
+    /// its next that is solicited or has failed.
+    pub fn arm_cq(&mut self, cq: CqId, solicited_only: bool) -> Result<(), VerbsError> {
+        let armed = &mut self.resources.cqs.get(cq.0)?.armed;
+        *armed = Some(solicited_only && *armed != Some(false));
+        Ok(())
+    }
+
+    /// Takes the oldest queue that was armed and has had its completion, if there is one.
+    #[inline]
+    pub fn poll_notification(&mut self) -> Option<CqId> {
+        self.resources.notified.pop_front()
+    }
+
     /// Takes the oldest asynchronous event, if there is one.
+    #[inline]
     pub fn poll_event(&mut self) -> Option<Event> {
         self.resources.events.pop_front()
     }
@@ -146,6 +195,11 @@ impl Engine {
         let queue = self.resources.srqs.remove(srq.0)?;
         self.resources.pds.add_user(queue.pd().0, -1);
         Ok(())
+    }
+
+    /// The number of receives below which a shared queue raises an event, once. 0 is never.
+    pub fn srq_limit(&mut self, srq: SrqId) -> Result<&mut usize, VerbsError> {
+        Ok(&mut self.resources.srqs.get(srq.0)?.limit)
     }
 
     /// Adds a receive to a shared queue.
@@ -233,6 +287,19 @@ impl Engine {
         }
         self.settle(index);
         Ok(())
+    }
+
+    /// Changes some of a QP's settings, and not its state.
+    pub fn adjust_qp(&mut self, qpn: Qpn, adjustment: Adjustment) -> Result<(), VerbsError> {
+        let index = self.index(qpn).ok_or(NO_QP)?;
+        self.slots[usize::from(index)].as_mut().ok_or(NO_QP)?.qp.adjust(adjustment);
+        Ok(())
+    }
+
+    /// Whether a QP has any send request that has yet to complete.
+    #[inline]
+    pub fn is_sending(&self, qpn: Qpn) -> bool {
+        self.qp(qpn).is_ok_and(Qp::is_sending)
     }
 
     /// Takes a connected QP from RESET, or from INIT with its receives posted, to RTS.

@@ -20,13 +20,19 @@ pub struct Claim {
 }
 
 /// Takes a name, or returns `None` if another process has it.
-fn claim(name: &str) -> Result<Option<Claim>, Error> {
+pub fn claim(name: &str) -> Result<Option<Claim>, Error> {
     let address = net::SocketAddr::from_abstract_name(format!("xroce/{name}"));
     match address.and_then(|address| UnixDatagram::bind_addr(&address)) {
         Ok(socket) => Ok(Some(Claim { _socket: socket })),
         Err(error) if error.kind() == io::ErrorKind::AddrInUse => Ok(None),
         Err(error) => Err(Error::os("claim a name")(error)),
     }
+}
+
+/// Whether any process has a name. Unlike taking it, this gets in nobody's way.
+pub fn is_listed(name: &str) -> bool {
+    let address = net::SocketAddr::from_abstract_name(format!("xroce/{name}"));
+    address.and_then(|address| UnixDatagram::unbound()?.connect_addr(&address)).is_ok()
 }
 
 /// Takes a top byte for QP numbers, searching from `start`. Block 0 is left to RDMA NICs and

@@ -55,6 +55,25 @@ impl Interface {
         })
     }
 
+    /// The one Ethernet interface that can carry traffic and has an address, for a user who names none.
+    pub fn only() -> Result<Self, Error> {
+        let has_address = |it: &Self| it.gids().is_ok_and(|gids| !gids.entries().is_empty());
+        let mut usable = Self::all()?;
+        usable.retain(|it| it.check().is_ok() && has_address(it));
+        match &usable[..] {
+            [only] => Ok(only.clone()),
+            _ => Err(Error::Ambiguous(usable.into_iter().map(|it| it.name).collect())),
+        }
+    }
+
+    /// Has the kernel find the next hop toward `destination`, for up to five seconds, so that a
+    /// [`Device::path`](crate::Device::path) need not wait. Returns the source that goes with it.
+    pub fn resolve(&self, source: Option<IpAddr>, destination: IpAddr) -> Result<IpAddr, Error> {
+        let routes = super::Routes(self);
+        let source = source.map_or_else(|| routes.source(destination), Ok)?;
+        routes.resolve(source, destination).map(|_| source)
+    }
+
     /// The interface that has this address, if any has.
     pub fn with_address(address: IpAddr) -> Result<Option<Self>, Error> {
         let owner = addresses()?.into_iter().find(|(_, other)| *other == address);

@@ -12,6 +12,7 @@ mod lldp;
 pub mod namespace;
 pub(crate) mod netlink;
 mod pauses;
+pub(crate) mod ports;
 pub(crate) mod privileges;
 mod routes;
 
@@ -21,6 +22,7 @@ pub use features::{Features, HardwareStamps};
 pub use interface::{GidTable, Interface};
 pub use lldp::{Dcbx, LldpPort};
 pub use pauses::HardwarePauses;
+pub use ports::{CmPort, Listening};
 pub use privileges::Privileges;
 pub use routes::NextHop;
 pub(crate) use routes::Routes;

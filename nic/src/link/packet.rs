@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use socket2::{Domain, Socket, Type};
 use xroce_ebpf::Selector;
-use xroce_transport::wire::mrc::ENDPOINT_QP;
 use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME, Pause};
 use xroce_transport::{Counter, Counters, Mac, Priorities};
 
@@ -181,9 +180,9 @@ impl PacketLink {
         Self::for_qps(interface, selector, frames, |block| (u32::from(block) << 16, 0xff_0000))
     }
 
-    /// Opens one that hears MRC's endpoint operations.
+    /// Opens one that hears QPs 0 to 3: the connection manager, and MRC's endpoint operations.
     pub fn for_endpoint(interface: u32, selector: Selector) -> io::Result<Self> {
-        Self::for_qps(interface, selector, 16 * SLOTS_PER_BLOCK, |_| (ENDPOINT_QP.get(), 0xff_ffff))
+        Self::for_qps(interface, selector, 16 * SLOTS_PER_BLOCK, |_| (0, 0xff_fffc))
     }
 
     fn for_qps(

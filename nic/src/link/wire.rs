@@ -10,7 +10,7 @@ use super::{BATCH, Fill, Link, Stamp};
 
 pub struct Wire {
     pub data: Box<dyn Link + Send>,
-    /// Pause frames and endpoint operations come through the kernel, so that every process on the
+    /// Pause frames, and packets for QPs 1 and 2, come through the kernel, so that every process on the
     /// interface gets them.
     pub shared: Vec<PacketLink>,
     /// A socket for each priority whose hardware queue `data` cannot reach.

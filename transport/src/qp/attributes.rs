@@ -273,6 +273,18 @@ impl Transition {
     }
 }
 
+/// What may change without a change of state. `None` leaves a setting as it is.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Adjustment {
+    /// What peers may do.
+    pub access: Option<Access>,
+    /// UD's key.
+    pub qkey: Option<u32>,
+    /// The code of the wait that RNR NAKs ask for, from RTR on.
+    pub min_rnr_timer: Option<u8>,
+}
+
 /// Why a QP could not be made or changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

@@ -5,7 +5,8 @@ mod context;
 mod multipath;
 
 pub use attributes::{
-    QpConfig, QpError, QpState, QpType, ReceiveParams, Remote, SendParams, Transition, limits,
+    Adjustment, QpConfig, QpError, QpState, QpType, ReceiveParams, Remote, SendParams, Transition,
+    limits,
 };
 pub(crate) use context::{Context, Fatal};
 
@@ -15,7 +16,7 @@ use crate::placement::Inbound;
 use crate::rc::{Requester, Responder};
 use crate::wire::{Bth, FrameMut, Network, Packet, Service, Verb};
 use crate::{
-    Access, Class, Congestion, CongestionState, Counter, Counters, Data, DcqcnParams, Host,
+    Access, Class, Congestion, CongestionState, Counter, Counters, Data, DcqcnParams, Event, Host,
     MrcParams, NEVER, Nanos, Operation, Path, PortId, PostError, Qpn, SendRequest, Sge, Status,
     unreliable,
 };
@@ -192,16 +193,34 @@ impl Qp {
         Ok(())
     }
 
+    /// Changes settings, and not its state.
+    pub fn adjust(&mut self, Adjustment { access, qkey, min_rnr_timer }: Adjustment) {
+        self.context.access = access.unwrap_or(self.context.access);
+        self.context.qkey = qkey.unwrap_or(self.context.qkey);
+        if let Some((responder, code)) = self.responder.as_mut().zip(min_rnr_timer) {
+            responder.min_rnr_timer = code.min(31);
+        }
+    }
+
+    /// Whether any send request has yet to complete.
+    #[inline]
+    pub fn is_sending(&self) -> bool {
+        self.context.sq.front().is_some()
+    }
+
     /// Enters the error state and flushes all work.
     #[cold]
     fn fail(&mut self, host: &mut impl Host) {
-        self.state = QpState::Error;
+        let is_news = std::mem::replace(&mut self.state, QpState::Error) != QpState::Error;
         self.requester = None;
         self.mrc.iter_mut().for_each(|mrc| mrc.stop(&self.context, host));
         // A responder that refused a request still owes the NAK, and the answers before it.
         self.responder.take_if(|responder| !responder.has_refused());
         self.context.flush_sends(host);
         self.inbound.flush(&mut self.context, host);
+        if is_news && self.config().srq.is_some() {
+            host.raise(Event::QpLastReceive(self.qpn()));
+        }
     }
 
     /// Adds a request to the send queue.

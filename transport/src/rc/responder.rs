@@ -69,7 +69,7 @@ impl Fetch {
 pub(crate) struct Responder {
     expected: Psn,
     msn: u32,
-    min_rnr_timer: u8,
+    pub min_rnr_timer: u8,
     /// The class of its ACKs and NAKs, if not its path's.
     pub ack_class: Option<Class>,
     /// The ACK for the latest request, or the NAK for `expected`, that has yet to go.

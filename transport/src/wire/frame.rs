@@ -68,6 +68,17 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// The same, and if they `end` a message its last byte lands last: programs poll that.
+    #[inline]
+    pub(crate) fn copy_in_order(&self, out: &mut [u8], end: bool) {
+        let Some((last, rest)) = out.split_last_mut().filter(|_| end) else {
+            return self.copy_to(out);
+        };
+        self.slice(0..rest.len()).copy_to(rest);
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Release);
+        *last = self.tail.last().or(self.head.last()).copied().unwrap_or(0);
+    }
+
     /// The bytes in one piece.
     pub fn to_vec(&self) -> Vec<u8> {
         self.parts().concat()

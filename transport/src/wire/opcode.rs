@@ -210,6 +210,8 @@ impl Opcode {
     pub const FETCH_ADD: Self = describe(0x14).unwrap();
     /// A congestion notification.
     pub const CNP: Self = describe(0x81).unwrap();
+    /// UD's SEND.
+    pub const UD_SEND: Self = describe(0x64).unwrap();
     /// MRC's transport ACK or NAK.
     pub const MRC_ACK: Self = describe(0xd1).unwrap();
     /// MRC's endpoint request.

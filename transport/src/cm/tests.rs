@@ -1,0 +1,220 @@
+//! Two managers, on a wire that loses and repeats what a test tells it to.
+
+use proptest::prelude::*;
+
+use super::CmEvent::*;
+use super::*;
+use crate::wire::Network;
+use crate::{Mtu, PortId, Qpn};
+
+const SECOND: Nanos = 1_000_000_000;
+
+struct Pair {
+    ends: [ConnectionManager; 2],
+    addresses: [SocketAddr; 2],
+    now: Nanos,
+    /// How many times each of the next messages arrives. After these, once.
+    fates: VecDeque<u8>,
+    log: Vec<&'static str>,
+}
+
+fn offer(qpn: u32, private: &[u8]) -> CmOffer {
+    CmOffer {
+        qpn: Qpn::new(qpn),
+        responder_resources: 4,
+        initiator_depth: 2,
+        rnr_retry: 6,
+        private: private.into(),
+        ..CmOffer::default()
+    }
+}
+
+impl Pair {
+    /// End 1 listens on port 7 of both spaces.
+    fn new(addresses: [&str; 2]) -> Self {
+        let mut ends = [1, 2].map(|block| ConnectionManager::new(block, block.into()));
+        for space in [PortSpace::Tcp, PortSpace::Udp] {
+            ends[1].listen(space, "[::]:7".parse().unwrap(), 1).unwrap();
+        }
+        Self {
+            ends,
+            addresses: addresses.map(|it| it.parse().unwrap()),
+            now: 0,
+            fates: VecDeque::new(),
+            log: Vec::new(),
+        }
+    }
+
+    fn ipv4() -> Self {
+        Self::new(["10.0.0.1:50000", "10.0.0.2:7"])
+    }
+
+    fn path(&self, from: usize) -> Path {
+        let [source, destination] = [from, 1 - from].map(|end| self.addresses[end].ip().into());
+        Path::new(PortId(0), Network { source, destination, ..Network::default() }).unwrap()
+    }
+
+    fn connect(&mut self, space: PortSpace) -> CmId {
+        let (path, terms) = (self.path(0), CmTerms::new(space, self.addresses, Mtu::MAX));
+        self.ends[0]
+            .connect(path, CmTerms { traffic_class: 106, ..terms }, offer(0x11, b"hello"))
+            .unwrap()
+    }
+
+    /// Runs for some time, and returns each end's events.
+    fn run(&mut self, time: Nanos) -> [Vec<(CmId, CmEvent)>; 2] {
+        let end = self.now + time;
+        while let Some(from) = (0..2)
+            .filter(|it| self.ends[*it].deadline() <= end)
+            .min_by_key(|it| self.ends[*it].deadline())
+        {
+            self.now = self.now.max(self.ends[from].deadline());
+            let Some((_, message)) = self.ends[from].poll_transmit(self.now) else { continue };
+            self.log.push(message.name());
+            for _ in 0..self.fates.pop_front().unwrap_or(1) {
+                let (back, message) =
+                    (self.path(1 - from), Message::parse(&message.to_bytes([7; 8])).unwrap());
+                let to = &mut self.ends[1 - from];
+                to.handle(self.now, back, message).into_iter().for_each(|stray| to.refuse(stray));
+            }
+        }
+        self.now = end;
+        self.ends.each_mut().map(|end| std::iter::from_fn(|| end.poll_event()).collect())
+    }
+
+    fn request(&mut self, space: PortSpace) -> [CmId; 2] {
+        let client = self.connect(space);
+        [client, self.run(0)[1][0].0]
+    }
+
+    fn is_empty(&self) -> bool {
+        self.ends.iter().all(|end| {
+            end.connections.is_empty() && end.requests.is_empty() && end.timers.is_empty()
+        })
+    }
+}
+
+#[test]
+fn a_connection_trades_both_ends_numbers_on_either_ip_version() {
+    for mut pair in [Pair::ipv4(), Pair::new(["[fd00::1]:50000", "[fd00::2]:7"])] {
+        let [client, server] = pair.request(PortSpace::Tcp);
+        pair.ends[1].accept(server, offer(0x22, b"welcome")).unwrap();
+        assert_eq!(pair.run(0)[0], [(client, Replied)]);
+        pair.ends[0].establish(client).unwrap();
+        assert_eq!(pair.run(SECOND)[1], [(server, Established)]);
+        let [ours, theirs] =
+            [(0, client), (1, server)].map(|(end, id)| pair.ends[end].connection(id).unwrap());
+        assert_eq!(ours.terms, theirs.terms);
+        assert_eq!(
+            (
+                &theirs.peer.as_ref().unwrap().private[..6],
+                &ours.peer.as_ref().unwrap().private[..8]
+            ),
+            (&b"hello\0"[..], &b"welcome\0"[..])
+        );
+        let (send, receive) =
+            (ours.send_params().unwrap(), theirs.receive_params(pair.path(1)).unwrap());
+        assert_eq!(
+            (send.psn, send.max_rd_atomic, send.rnr_retry),
+            (receive.remote.unwrap().psn, 4, 6)
+        );
+        assert_eq!((receive.remote.unwrap().qpn, receive.max_dest_rd_atomic), (Qpn::new(0x11), 2));
+
+        // Both hang up at once.
+        [(0, client), (1, server)]
+            .into_iter()
+            .for_each(|(end, id)| pair.ends[end].disconnect(id).unwrap());
+        assert_eq!(pair.run(SECOND), [[(client, Disconnected)], [(server, Disconnected)]]);
+        assert_eq!(pair.log[..4], ["REQ", "REP", "RTU", "DREQ"]);
+    }
+}
+
+#[test]
+fn a_slow_listener_gets_more_time_and_a_silent_peer_is_given_up() {
+    let mut pair = Pair::ipv4();
+    let [client, server] = pair.request(PortSpace::Tcp);
+    assert_eq!(pair.run(50 * SECOND), [[], []]);
+    assert_eq!(pair.log[..3], ["REQ", "REQ", "MRA"]);
+    pair.ends[1].accept(server, offer(0x22, b"")).unwrap();
+    assert_eq!(pair.run(0)[0], [(client, Replied)]);
+
+    let mut pair = Pair { fates: [0; 17].into(), ..Pair::ipv4() };
+    let client = pair.connect(PortSpace::Tcp);
+    assert_eq!(
+        [pair.run(17 * SECOND), pair.run(SECOND)],
+        [[vec![], vec![]], [vec![(client, Unreachable)], vec![]]]
+    );
+    assert_eq!(pair.log[15..], ["REQ", "REJ"]);
+}
+
+#[test]
+fn refusals_carry_their_reason_and_a_repeated_request_is_not_news() {
+    let mut pair = Pair::ipv4();
+    let [client, server] = pair.request(PortSpace::Tcp);
+    pair.ends[1].reject(server, reason::CONSUMER, b"no").unwrap();
+    pair.ends[1].destroy(server);
+    pair.fates = [0].into();
+    let private = [&b"no"[..], &[0; room::REJECT - 2]].concat();
+    assert_eq!(pair.run(2 * SECOND), [vec![(client, Rejected(28, private))], vec![]]);
+
+    pair.addresses[1].set_port(8);
+    for (space, reason) in [(PortSpace::Tcp, 8), (PortSpace::Udp, 1)] {
+        pair.connect(space);
+        assert!(matches!(pair.run(0)[0][..], [(_, Rejected(given, _))] if given == reason));
+    }
+    let (path, terms) = (pair.path(0), CmTerms::new(PortSpace::Tcp, pair.addresses, Mtu::MAX));
+    assert_eq!(pair.ends[0].connect(path, terms, offer(1, &[0; 57])), Err(CmError::TooLong(56)));
+}
+
+#[test]
+fn a_full_backlog_makes_a_request_wait_and_sidr_names_a_ud_qp() {
+    let mut pair = Pair::ipv4();
+    let [client, server] = pair.request(PortSpace::Udp);
+    pair.connect(PortSpace::Udp);
+    assert_eq!(pair.run(2 * SECOND), [[], []]);
+    pair.ends[1].accept(server, CmOffer { qkey: UDP_QKEY, ..offer(0x22, b"") }).unwrap();
+    let [ours, theirs] = pair.run(2 * SECOND);
+    assert!(ours == [(client, Established)] && matches!(theirs[..], [(_, Requested(_))]));
+    let peer = pair.ends[0].connection(client).unwrap().peer.as_ref().unwrap();
+    assert_eq!((peer.qpn, peer.qkey), (Qpn::new(0x22), UDP_QKEY));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn under_loss_and_duplication_each_event_comes_once_and_nothing_is_left(fates in prop::collection::vec(0u8..3, 0..14)) {
+        let mut pair = Pair { fates: fates.into(), ..Pair::ipv4() };
+        let (mut seen, _) = ([Vec::new(), Vec::new()], pair.connect(PortSpace::Tcp));
+        for _ in 0..200 {
+            for (end, events) in pair.run(SECOND / 2).into_iter().enumerate() {
+                for (id, event) in events {
+                    let manager = &mut pair.ends[end];
+                    match event {
+                        Requested(_) => manager.accept(id, offer(0x22, b"")).unwrap(),
+                        Replied => manager.establish(id).and(manager.disconnect(id)).unwrap(),
+                        Disconnected => manager.destroy(id),
+                        _ => {}
+                    }
+                    seen[end].push(event);
+                }
+            }
+        }
+        prop_assert!(seen[0] == [Replied, Disconnected] && matches!(seen[1][..], [Requested(_), Established, Disconnected]), "{seen:?}");
+        prop_assert!(pair.is_empty());
+    }
+
+    #[test]
+    fn any_bytes_after_a_cm_header_do_no_harm(kind in 0x10u8..0x19, noise in prop::collection::vec(any::<u8>(), 224)) {
+        let mut pair = Pair::ipv4();
+        let [client, server] = pair.request(PortSpace::Tcp);
+        let mut mad = Message { transaction: 0, local: client.0, remote: server.0, body: Body::Ready }.to_bytes([0; 8]);
+        mad[17] = kind;
+        mad[32..].copy_from_slice(&noise);
+        let back = pair.path(1);
+        pair.ends[1].handle(0, back, Message::parse(&mad).unwrap());
+        pair.ends.iter_mut().for_each(ConnectionManager::destroy_all);
+        pair.run(100 * SECOND);
+        prop_assert!(pair.is_empty());
+    }
+}
