@@ -59,7 +59,7 @@ has_rust() { # VERSION
 install_build_tools() {
     local wanted
     install_packages clang libclang-dev gcc libc6-dev make m4 pkg-config libelf-dev zlib1g-dev \
-        iproute2 ca-certificates
+        iproute2 ca-certificates libibverbs-dev librdmacm-dev
     PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
     wanted=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
     # Debian 12's plain rustc is far too old, but its security archive has a current one.
@@ -68,9 +68,9 @@ install_build_tools() {
         die "xroce needs Rust $wanted or later: run \`rustup update\`, or see https://rustup.rs"
 }
 
-# Builds the release binary, and sets `xroce` to its path.
+# Builds the release binary and the verbs library, and sets `xroce` to the binary's path.
 build_xroce() {
-    cargo build --release --locked --bin xroce
+    cargo build --release --locked --workspace
     # shellcheck disable=SC2034 # for the scripts that source this
     xroce=$(realpath "${CARGO_TARGET_DIR:-target}/release/xroce")
 }

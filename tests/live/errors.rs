@@ -8,7 +8,7 @@ use crate::rig::{Lab, Process, XROCE, run};
 
 #[test]
 fn wrong_usage_has_status_2() {
-    run(&format!("{XROCE} ib_write_bw -R")).fails(2, &["-R (--rdma_cm) is not supported"]);
+    run(&format!("{XROCE} ib_write_bw -g")).fails(2, &["-g (--mcg) is not supported"]);
     run(&format!("{XROCE} send_lat -s lots")).fails(2, &["4096, 64K or 1M"]);
     run(&format!("{XROCE} send_lat --no-such-flag")).fails(2, &["--no-such-flag"]);
 }

@@ -54,9 +54,10 @@ impl Guest {
         self.start(script).finish().ok()
     }
 
-    /// Starts stock perftest as a server, and waits until it listens, since its clients never retry.
+    /// Starts a server, and waits until it listens on TCP port 18515 or through the connection
+    /// manager, since its clients never retry.
     pub fn serve(&self, command: &str) -> Process {
-        let wait = "until grep -q \":4853 0*:0000 0A\" /proc/net/tcp; do kill -0 $$; sleep 0.05; done; echo listening";
+        let wait = "until grep -q \":4853 0*:0000 0A\" /proc/net/tcp /proc/net/tcp6 || rdma resource show cm_id | grep -q LISTEN; do kill -0 $$; sleep 0.05; done; echo listening";
         let mut server = self.start(&format!("{{ {wait}; }} & exec {command}"));
         server.await_output("listening");
         server

@@ -19,5 +19,7 @@ mod network;
 mod red;
 mod soft_roce;
 mod tools;
+mod verbs;
+mod verbs_linux;
 mod verify;
 mod verify_ssh;

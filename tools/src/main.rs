@@ -5,6 +5,7 @@ mod dcbx;
 mod decode;
 mod demo;
 mod doctor;
+mod exec;
 mod fabric;
 mod output;
 mod paths;
@@ -29,6 +30,7 @@ use perftest::Test;
 enum Tool {
     /// Two hosts on a veth pair: bandwidth and latency
     Demo,
+    Exec(Box<exec::Flags>),
     Doctor(doctor::Flags),
     Verify(Box<verify::Flags>),
     /// What `verify` starts on each host
@@ -72,6 +74,7 @@ fn run(matches: &ArgMatches) -> anyhow::Result<ExitCode> {
     }
     let done = match Tool::from_arg_matches(matches)? {
         Tool::Demo => demo::run(),
+        Tool::Exec(flags) => exec::run(*flags),
         Tool::Doctor(flags) => doctor::run(&flags),
         Tool::Verify(flags) => return verify::run(&flags),
         Tool::Agent => xroce_verify::live::serve(console::interrupted),

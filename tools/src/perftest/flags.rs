@@ -23,7 +23,7 @@ pub struct Flags {
     /// The Ethernet interface or VLAN device; for MRC, one for each plane, as in eth0,eth1 [default: the one that the handshake uses]
     #[arg(short = 'd', long = "ib-dev", value_name = "INTERFACE")]
     pub device: Option<String>,
-    /// The TCP port of the handshake
+    /// The port of the handshake
     #[arg(short, long, default_value_t = 18515, value_parser = value_parser!(u16).range(1..))]
     pub port: u16,
     /// The device's port. An interface has only port 1
@@ -134,6 +134,15 @@ pub struct Flags {
     /// Our address for the handshake
     #[arg(long = "bind_source_ip", alias = "source_ip", value_name = "ADDRESS", help_heading = NETWORK)]
     pub source_ip: Option<IpAddr>,
+    /// Shake hands and connect the QPs through the RDMA connection manager, without TCP
+    #[arg(short = 'R', long = "rdma_cm", help_heading = NETWORK)]
+    pub rdma_cm: bool,
+    /// Shake hands through it, but connect the QPs as usual
+    #[arg(short = 'z', long = "comm_rdma_cm", help_heading = NETWORK)]
+    pub comm_rdma_cm: bool,
+    /// With -R, the whole TOS byte, which the server takes too
+    #[arg(short = 'T', long, value_name = "BYTE", value_parser = number::<u8, 255>, conflicts_with_all = ["tclass", "dscp", "ecn"], help_heading = NETWORK)]
+    pub tos: Option<u8>,
     /// The whole TOS byte, DSCP × 4 + ECN. An xroce peer without one takes it too [default: 2]
     #[arg(long, value_name = "BYTE", value_parser = number::<u8, 255>, conflicts_with_all = ["dscp", "ecn"], help_heading = NETWORK)]
     pub tclass: Option<u8>,

@@ -1,7 +1,7 @@
 //! The eight perftest tools.
 //!
 //! - `flags` and `settings` turn the command line into a checked plan.
-//! - `peer` is the TCP side: perftest's handshake, and what two xroce ends add to it.
+//! - `peer` is perftest's handshake, and what two xroce ends add to it.
 //! - `workload` is the RDMA side: step functions that run on any engine.
 //! - `session` leads a run through both, `traffic` drives the workloads, and `report` says what came
 //!   of it.
@@ -10,6 +10,7 @@ mod diagnosis;
 mod driver;
 mod flags;
 mod flows;
+mod managed;
 mod peer;
 mod report;
 mod session;
@@ -26,7 +27,7 @@ use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use crate::console::{self, Console};
 use flags::Flags;
-pub use flags::{DatapathChoice, datapath};
+pub use flags::{DatapathChoice, Ecn, datapath};
 use report::Report;
 use settings::Settings;
 

@@ -15,8 +15,8 @@ use super::peer::{self, Channel, Script, Step};
 use super::report::{Report, Row};
 use super::settings::{Length, Settings};
 use super::setup::{self, Door};
-use super::traffic;
 use super::workload::{Endpoint, Outcome};
+use super::{managed, traffic};
 
 /// What this end has with one peer, beside their channel.
 pub struct Party {
@@ -125,6 +125,9 @@ impl Party {
         };
         let mut endpoint = setup::create_endpoint(driver, &agreement, &settings)?;
         endpoint.connections[0].local.gid = agreement.address.into();
+        if settings.flags.rdma_cm {
+            managed::connect(driver, channel, &mut endpoint, (&mut agreement, &settings))?;
+        }
         let mut party = Self {
             settings,
             endpoint,
@@ -177,11 +180,13 @@ impl Party {
     }
 
     fn take(&mut self, step: Step, driver: &mut Driver, channel: &mut Channel) -> Result<()> {
-        let mut keys =
-            self.endpoint.connections.iter().map(|connection| peer::encode_key(&connection.local));
-        let mut trade = |key: Vec<u8>| peer::decode_key(&driver.exchange(channel, &key)?).map(drop);
+        let keys = self.endpoint.connections.iter().map(|connection| &connection.local);
+        let mut trade = |key| {
+            let theirs = driver.exchange(channel, &channel.encode_key(key))?;
+            channel.decode_key(&theirs).map(drop)
+        };
         match step {
-            Step::Keys => keys.try_for_each(trade)?,
+            Step::Keys => { keys }.try_for_each(trade)?,
             Step::Barrier => keys.take(1).try_for_each(&mut trade)?,
             Step::Start => drop(channel.exchange(&[], Duration::MAX)?),
             Step::Report => {

@@ -44,6 +44,7 @@ impl Settings {
         let sprays = flags.connection == QpType::Mrc;
         // Bytes land in any order, so the last one does not show that a message is there.
         flags.write_with_imm |= sprays && test.latency && test.verb == Verb::Write;
+        flags.tclass = flags.tclass.or(flags.tos);
         let planes = flags.device.as_ref().map_or(1, |list| list.split(',').count());
         let routing =
             Routing::new(&flags.routing, if sprays { &flags.source_ports } else { &[] }, planes)?;
@@ -122,6 +123,18 @@ impl Settings {
         let no_window =
             matches!(self.length, Length::Timed { total, margin } if 2 * margin >= total);
         let rules = [
+            (
+                flags.tos.is_some() && !flags.rdma_cm,
+                "-T is for the connection manager: give -R too, or use --tclass",
+            ),
+            (
+                flags.rdma_cm && !matches!(flags.connection, QpType::Rc | QpType::Ud),
+                "the connection manager connects only RC and UD: use -z in place of -R",
+            ),
+            (
+                self.uses_cm() && flags.clients > 1,
+                "--clients needs the handshake over TCP: leave out -R and -z",
+            ),
             (
                 self.sprays() && verb != Verb::Write,
                 "MRC has only WRITE, whose packets each say where they go and so may land in any order. It has no SEND, READ or atomics: use write_bw or write_lat, or -c RC",
@@ -265,6 +278,11 @@ impl Settings {
 
     pub fn is_client(&self) -> bool {
         self.flags.host.is_some()
+    }
+
+    /// Whether the handshake goes over RDMA.
+    pub fn uses_cm(&self) -> bool {
+        self.flags.rdma_cm || self.flags.comm_rdma_cm
     }
 
     pub fn clients(&self) -> usize {
@@ -425,6 +443,7 @@ impl Settings {
             ("-n", number(count)),
             ("-q", flags.qps.to_string()),
             ("-b", switch(flags.bidirectional)),
+            ("-R", switch(flags.rdma_cm)),
             ("--reversed", switch(flags.reversed)),
             ("--write_with_imm", switch(flags.write_with_imm)),
             ("-A", self.atomic().name().into()),
@@ -482,8 +501,9 @@ mod tests {
     #[test]
     fn refusals_name_the_flag() {
         for (line, expected) in [
-            ("write_bw -R host", "-R (--rdma_cm) is not supported"),
-            ("write_bw -T 106", "Use --tclass"),
+            ("write_bw -g host", "-g (--mcg) is not supported"),
+            ("write_bw -R -c UC", "use -z"),
+            ("write_bw -T 106", "give -R too"),
             ("write_bw --use_cuda=0", "--use_cuda is not supported"),
             ("write_bw -c XRC", "XRC is not supported"),
             ("write_bw -c UD", "UD can only SEND"),

@@ -16,7 +16,7 @@ use super::diagnosis::Stop;
 use super::driver::Driver;
 use super::peer::{self, Channel, Hello, Listener, MrcHello, Opening, PATIENCE};
 use super::settings::Settings;
-use super::workload::Endpoint;
+use super::workload::{Endpoint, Key};
 use crate::console::{Console, Usage};
 use crate::output::OutputFile;
 use crate::routing;
@@ -96,6 +96,10 @@ pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Door, Gree
         path.as_deref().map(|path| OutputFile::open(path, what, console)).transpose()
     };
     let (capture, trace) = (open(&flags.pcap, "the capture")?, open(&flags.trace, "the trace")?);
+    if settings.uses_cm() {
+        let (device, greeted) = meet_by_cm(settings, console)?;
+        return Ok((drive(device, capture)?, Door { listener: None, trace }, greeted));
+    }
     // Listening first lets a client connect while the device is still being opened.
     let mut door =
         Door { listener: flags.host.is_none().then(|| Listener::open(flags)).transpose()?, trace };
@@ -109,7 +113,7 @@ pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Door, Gree
             (channel, version)
         }
     };
-    let mut device = match device {
+    let device = match device {
         Some(device) => device,
         None => {
             let interface =
@@ -119,12 +123,31 @@ pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Door, Gree
             open_device(&interface.name, settings, console)?
         }
     };
+    Ok((drive(device, capture)?, door, (channel, version)))
+}
+
+fn meet_by_cm(settings: &Settings, console: Console) -> Result<(Device, Greeted)> {
+    let flags = &settings.flags;
+    let name = flags.device.clone().map_or_else(|| Interface::only().map(|only| only.name), Ok)?;
+    let device = open_device(&name, settings, console)?;
+    let name = &device.interface().name;
+    let waiting =
+        || console.note(format_args!("Waiting for a client on RDMA CM port {}", flags.port));
+    let mut channel = match &flags.host {
+        None => peer::relay::accept(name, flags, waiting)?,
+        Some(host) => peer::relay::connect(name, host, flags)?,
+    };
+    let version = peer::greet(&mut channel)?;
+    Ok((device, (channel, version)))
+}
+
+fn drive(mut device: Device, capture: Option<OutputFile>) -> Result<Driver> {
     if let Some(capture) = capture {
         let capture =
             Capture::start(capture.begin()?, device.epoch()).context("cannot write the capture")?;
         device.set_capture(Some(capture));
     }
-    Ok((Driver::new(device), door, (channel, version)))
+    Ok(Driver::new(device))
 }
 
 /// Opens the device, and finds at once whatever in the flags does not suit it.
@@ -248,7 +271,7 @@ pub fn agree(
         }
     };
     // The server hears the client's address before it must tell its own.
-    let address_open = !hello.address_chosen && !settings.is_client();
+    let address_open = !hello.address_chosen && !settings.is_client() && !settings.flags.rdma_cm;
     let advised = device.lldp().and_then(|lldp| App::roce_priority(lldp.agent().adopted_apps()));
     let (tclass, pcp) =
         (tclass.unwrap_or(DEFAULT_TCLASS), settings.flags.pcp.or(advised).unwrap_or(0));
@@ -312,11 +335,17 @@ pub fn connect(
     for index in 0..settings.qps() {
         let connection = &mut endpoint.connections[index];
         connection.local.gid = agreement.address.into();
-        let key = peer::encode_key(&connection.local);
+        let key = channel.encode_key(&connection.local);
         if settings.is_client() {
             channel.send(&key);
         }
-        connection.remote = peer::decode_key(&driver.receive(channel, key.len())?)?;
+        let theirs = driver.receive(channel, key.len())?;
+        let (known, theirs) = (connection.remote, channel.decode_key(&theirs)?);
+        connection.remote = if settings.flags.rdma_cm {
+            Key { psn: known.psn, gid: known.gid, ..theirs }
+        } else {
+            theirs
+        };
         let destination = connection.remote.gid.ip();
         ensure!(
             !destination.is_unspecified(),
@@ -327,31 +356,34 @@ pub fn connect(
         }
         if !settings.is_client() {
             connection.local.gid = agreement.address.into();
-            channel.send(&peer::encode_key(&connection.local));
+            channel.send(&channel.encode_key(&connection.local));
         }
-
-        let mut config =
-            PathConfig::between(connection.local.qpn, connection.remote.qpn, destination);
-        config.flow = settings.flow(index, connection.local.qpn, connection.remote.qpn);
-        (config.source, config.traffic_class) = (Some(agreement.address), agreement.tclass);
-        (config.pcp, config.hop_limit) = (agreement.pcp, settings.flags.hop_limit);
-        let path = find_path(
-            &mut driver.device,
-            (index, connection.local.qpn, config),
-            agreement,
-            settings,
-        )?;
-        let window = match &agreement.peer {
-            Peer::Xroce(Hello { window: Some(theirs @ 1..), .. }) => *theirs,
-            _ => u32::MAX,
-        };
-        let window = settings.flags.window.unwrap_or(window.min(driver.device.window(Some(&path))));
-        endpoint.connect(
-            index,
-            (path, agreement.opening.mtu, window),
-            settings,
-            &mut driver.device,
-        )?;
+        match &mut connection.destination {
+            // The connection manager has connected it, but tells a UD server of no QP.
+            Some(destination) => destination.qpn = theirs.qpn,
+            None => connect_qp(index, &mut driver.device, endpoint, (agreement, settings))?,
+        }
     }
     Ok(())
+}
+
+/// Connects the `index`th QP to the key in its `remote`.
+pub fn connect_qp(
+    index: usize,
+    device: &mut Device,
+    endpoint: &mut Endpoint,
+    (agreement, settings): (&mut Agreement, &Settings),
+) -> Result<()> {
+    let (local, remote) = (endpoint.connections[index].local, endpoint.connections[index].remote);
+    let mut config = PathConfig::between(local.qpn, remote.qpn, remote.gid.ip());
+    config.flow = settings.flow(index, local.qpn, remote.qpn);
+    (config.source, config.traffic_class) = (Some(agreement.address), agreement.tclass);
+    (config.pcp, config.hop_limit) = (agreement.pcp, settings.flags.hop_limit);
+    let path = find_path(device, (index, local.qpn, config), agreement, settings)?;
+    let window = match &agreement.peer {
+        Peer::Xroce(Hello { window: Some(theirs @ 1..), .. }) => *theirs,
+        _ => u32::MAX,
+    };
+    let window = settings.flags.window.unwrap_or(window.min(device.window(Some(&path))));
+    endpoint.connect(index, (path, agreement.opening.mtu, window), settings, device)
 }

@@ -6,11 +6,6 @@ use crate::console::Usage;
 
 /// The flags, by the reason that they are refused. A short form comes before a `|`.
 const UNSUPPORTED: &[(&str, &[&str])] = &[
-    (
-        "it needs the RDMA connection manager. Shake hands over TCP, without it",
-        &["R|rdma_cm", "z|comm_rdma_cm"],
-    ),
-    ("it needs the RDMA connection manager. Use --tclass", &["T|tos"]),
     ("use --verify-data, with xroce at both ends", &["data_validation"]),
     ("every run ends with its counters. Leave it out", &["W|report-counters"]),
     ("xroce has no multicast", &["g|mcg", "M|MGID"]),

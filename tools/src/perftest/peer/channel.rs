@@ -5,15 +5,17 @@
 
 use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
-use std::net::{IpAddr, TcpStream};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bytes::{Buf, BufMut};
 use nix::poll::{PollFd, PollFlags, ppoll};
+use socket2::{SockAddr, Socket};
 
 use super::Farewell;
+use super::relay::Relay;
 use crate::console;
 use crate::perftest::diagnosis::Stop;
 
@@ -21,6 +23,8 @@ use crate::perftest::diagnosis::Stop;
 pub const GLANCE: Duration = Duration::from_millis(100);
 /// No honest peer is this far ahead of us.
 const MAX_UNREAD: usize = 1 << 16;
+/// The most that is read at once. A relay cuts its messages to that.
+pub const READ_SIZE: usize = 4096;
 const MESSAGE: u8 = 0;
 const FAREWELL: u8 = 1;
 
@@ -32,7 +36,11 @@ pub fn await_readable(socket: &impl AsFd, timeout: Duration) {
 
 #[derive(Debug)]
 pub struct Channel {
-    stream: TcpStream,
+    // Before the relay, which ends when this closes.
+    stream: Socket,
+    relay: Option<Relay>,
+    /// The length of a key, if perftest sends it as a struct and not as text.
+    pub(super) binary_key: Option<usize>,
     pub is_client: bool,
     /// The peer is xroce, and messages are framed.
     framed: bool,
@@ -46,10 +54,12 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(stream: TcpStream, is_client: bool) -> Self {
+    pub fn new(stream: impl Into<Socket>, is_client: bool) -> Self {
         let (unread, messages) = (Vec::new(), VecDeque::new());
         Self {
-            stream,
+            stream: stream.into(),
+            relay: None,
+            binary_key: None,
             is_client,
             framed: false,
             unread,
@@ -58,6 +68,10 @@ impl Channel {
             farewell: None,
             closed: None,
         }
+    }
+
+    pub(super) fn relayed(socket: Socket, relay: Relay, is_client: bool) -> Self {
+        Self { relay: Some(relay), ..Self::new(socket, is_client) }
     }
 
     pub fn start_framing(&mut self) {
@@ -83,8 +97,13 @@ impl Channel {
 
     /// Our address on the connection, and the peer's.
     pub fn addresses(&self) -> Result<(IpAddr, IpAddr)> {
-        let peer = self.stream.peer_addr().map_err(|_| Stop::PeerClosed)?;
-        Ok((self.stream.local_addr()?.ip().to_canonical(), peer.ip().to_canonical()))
+        if let Some(relay) = &self.relay {
+            return Ok(relay.addresses);
+        }
+        let ip = |address: std::io::Result<SockAddr>| {
+            Some(address.ok()?.as_socket()?.ip().to_canonical())
+        };
+        Ok(ip(self.stream.local_addr()).zip(ip(self.stream.peer_addr())).ok_or(Stop::PeerClosed)?)
     }
 
     /// What to sleep on, unless nothing more can come.
@@ -119,7 +138,7 @@ impl Channel {
 
     /// Reads what has come, without waiting.
     pub fn poll(&mut self) {
-        let mut buffer = [0; 4096];
+        let mut buffer = [0; READ_SIZE];
         while self.descriptor().is_some() {
             match self.stream.read(&mut buffer) {
                 Ok(len @ 1..) => self.unread.extend_from_slice(&buffer[..len]),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 use xroce_nic::{Gid, Mtu, Psn, QpType, Qpn, RemoteAddress};
 
 use super::Channel;
@@ -18,6 +18,8 @@ const VERSION: &[u8; 16] = b"6.06\0xroce\0\0\0\0\0\0";
 const OLDEST_PERFTEST: f64 = 5.70;
 /// The one version that sends its parameters whatever its peer announced.
 const SENDS_PARAMETERS: &str = "6.28";
+/// From this version on, a key's struct is 8 bytes longer.
+const LONGER_KEYS: f64 = 6.29;
 /// A client gets this long to say who it is, while others wait.
 const GREETING: Duration = Duration::from_secs(10);
 /// A server may still be attaching to its interface, or waiting for a silent client.
@@ -64,6 +66,9 @@ pub fn open(
     let theirs = channel.exchange(&[b'0' + mtu.code(), 0], PATIENCE)?;
     let theirs =
         Mtu::from_code(theirs[0].wrapping_sub(b'0')).context("the peer sent no valid MTU")?;
+    let version =
+        perftest.and_then(|version| version.parse::<f64>().ok()).filter(|_| settings.uses_cm());
+    channel.binary_key = version.map(|version| if version < LONGER_KEYS { 56 } else { 64 });
     match perftest {
         None => channel.start_framing(),
         Some(SENDS_PARAMETERS) => exchange_parameters(channel, settings)?,
@@ -105,7 +110,7 @@ fn parameters(settings: &Settings) -> [(&'static str, usize, u64); 15] {
         ("", 4, 0),
         ("-q", 4, flags.qps.into()),
         ("-D", 4, seconds),
-        ("-R", 4, 0),
+        ("-R", 4, flags.rdma_cm.into()),
         ("--write_with_imm", 4, flags.write_with_imm.into()),
     ]
 }
@@ -137,8 +142,33 @@ fn exchange_parameters(channel: &mut Channel, settings: &Settings) -> Result<()>
     Ok(())
 }
 
-/// A key as perftest writes it: 108 bytes of hexadecimal fields.
-pub fn encode_key(key: &Key) -> Vec<u8> {
+impl Channel {
+    pub fn encode_key(&self, key: &Key) -> Vec<u8> {
+        let Some(len) = self.binary_key else { return encode_key(key) };
+        let mut bytes = Vec::new();
+        let words = [0, key.out_reads.into(), key.qpn.get(), key.psn.get(), key.buffer.rkey, 0];
+        words.into_iter().for_each(|word| bytes.put_u32(word));
+        bytes.put_u64(key.buffer.addr);
+        bytes.resize(len - KEY_TAIL, 0);
+        bytes.put_slice(&key.gid.0);
+        bytes.resize(len, 0);
+        bytes
+    }
+
+    pub fn decode_key(&self, message: &[u8]) -> Result<Key> {
+        let Some(len) = self.binary_key else { return decode_key(message) };
+        let (mut rest, gid) = (&message[4..], Gid(message[len - KEY_TAIL..][..16].try_into()?));
+        let [out_reads, qpn, psn, rkey, _] = [(); 5].map(|()| rest.get_u32());
+        let buffer = RemoteAddress { addr: rest.get_u64(), rkey };
+        Ok(Key { qpn: Qpn::new(qpn), psn: Psn::new(psn), out_reads: out_reads as u16, buffer, gid })
+    }
+}
+
+/// A key's struct ends with its GID and two numbers that we have no use for.
+const KEY_TAIL: usize = 24;
+
+/// A key as perftest writes it over TCP: 108 bytes of hexadecimal fields.
+fn encode_key(key: &Key) -> Vec<u8> {
     let Key { qpn, psn, out_reads, buffer: RemoteAddress { addr, rkey }, gid } = *key;
     let (qpn, psn) = (qpn.get(), psn.get());
     let gid: String = gid.0.iter().map(|byte| format!("{byte:02x}:")).collect();
@@ -146,7 +176,7 @@ pub fn encode_key(key: &Key) -> Vec<u8> {
         .into()
 }
 
-pub fn decode_key(message: &[u8]) -> Result<Key> {
+fn decode_key(message: &[u8]) -> Result<Key> {
     let text = String::from_utf8_lossy(message);
     let fields: Vec<_> =
         text.split(':').map_while(|field| u64::from_str_radix(field, 16).ok()).collect();

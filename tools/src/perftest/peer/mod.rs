@@ -1,13 +1,15 @@
-//! The TCP side of a test.
+//! The handshake around a test, over TCP or over RDMA.
 
 mod channel;
 mod extension;
 mod handshake;
+pub mod relay;
 mod script;
 mod tcp;
 
 pub use channel::{Channel, GLANCE};
 pub use extension::{Farewell, Hello, MrcHello, Trouble};
-pub use handshake::{Opening, PATIENCE, decode_key, encode_key, exchange_reports, greet, open};
+pub use handshake::{Opening, PATIENCE, exchange_reports, greet, open};
+pub use relay::{Port, next_event, request};
 pub use script::{Script, Step};
 pub use tcp::{Listener, connect};

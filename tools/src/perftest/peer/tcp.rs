@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs}
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use xroce_nic::host::Interface;
 
@@ -16,7 +16,7 @@ use crate::perftest::flags::Flags;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(8);
 /// A server that was started a moment before its client may not be listening yet.
-const SERVER_START: Duration = Duration::from_secs(2);
+pub const SERVER_START: Duration = Duration::from_secs(2);
 
 /// A peer whose host dies sends no FIN, so the kernel has to keep asking.
 fn tune(socket: Socket) -> Result<TcpStream> {
@@ -72,7 +72,8 @@ impl Listener {
     }
 }
 
-pub fn connect(host: &str, flags: &Flags) -> Result<TcpStream> {
+/// A host's addresses, the preferred first. There is at least one.
+pub fn look_up(host: &str, flags: &Flags) -> Result<Vec<SocketAddr>> {
     let found = (host.trim_matches(['[', ']']), flags.port).to_socket_addrs();
     let found = found.map_err(|error| {
         anyhow!("cannot find the host {host} ({error}): check the name, or give its address")
@@ -92,6 +93,12 @@ pub fn connect(host: &str, flags: &Flags) -> Result<TcpStream> {
         }
     }
     addresses.sort_by_key(|address| address.is_ipv6() != flags.ipv6_addr);
+    ensure!(!addresses.is_empty(), "{host} has no address");
+    Ok(addresses)
+}
+
+pub fn connect(host: &str, flags: &Flags) -> Result<TcpStream> {
+    let addresses = look_up(host, flags)?;
     let attempt = |address: &SocketAddr| {
         let socket = Socket::new(Domain::for_address(*address), Type::STREAM, None)?;
         if let Some(source) = flags.source_ip {
@@ -101,7 +108,7 @@ pub fn connect(host: &str, flags: &Flags) -> Result<TcpStream> {
     };
     let start = Instant::now();
     loop {
-        let first = attempt(addresses.first().with_context(|| format!("{host} has no address"))?);
+        let first = attempt(&addresses[0]);
         let error = match addresses[1..]
             .iter()
             .fold(first, |best, next| best.or_else(|error| attempt(next).map_err(|_| error)))

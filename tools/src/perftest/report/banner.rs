@@ -96,8 +96,12 @@ impl Banner {
             true => self.line(("Outstand reads", "Outstand_reads"), flags.outs, ""),
             false => self.line(("Max inline data", "Max_inline_data"), flags.inline, "[B]"),
         }
-        self.line(("rdma_cm QPs", "rdma_cm_QPs"), "OFF", "");
-        self.line(("Data ex. method", "Data_ex_method"), "Ethernet", "");
+        self.line(("rdma_cm QPs", "rdma_cm_QPs"), if flags.rdma_cm { "ON" } else { "OFF" }, "");
+        self.line(
+            ("Data ex. method", "Data_ex_method"),
+            if settings.uses_cm() { "rdma_cm" } else { "Ethernet" },
+            "",
+        );
     }
 
     fn datapath_lines(&mut self, device: &Device) {

@@ -7,11 +7,12 @@
 use anyhow::Result;
 use rand::rngs::ChaCha8Rng;
 use rand::{Rng, SeedableRng};
+use xroce_nic::cm::UDP_QKEY;
 use xroce_nic::{
     Access, Class, CqId, Data, Engine, Gid, Mtu, Operation, Path, Psn, QpConfig, QpType, Qpn,
 };
+use xroce_nic::{Device, Transition, UdDestination, limits};
 use xroce_nic::{ReceiveParams, Region, Remote, RemoteAddress, SendParams, SendRequest, SrqId};
-use xroce_nic::{Transition, UdDestination, limits};
 
 use crate::perftest::Verb;
 use crate::perftest::flags::Atomic;
@@ -19,8 +20,6 @@ use crate::perftest::settings::Settings;
 
 /// How many different starts the pattern has.
 pub const SHIFTS: usize = 251;
-/// perftest's Q_Key.
-const QKEY: u32 = 0x1111_1111;
 /// What precedes a UD message in its buffer.
 const GRH: usize = 40;
 /// Where in a slot an atomic's result goes. The peer's atomics work on the slot's start.
@@ -60,6 +59,11 @@ pub struct Endpoint {
     /// How many bytes precede a received message in its slot.
     pub(super) prefix: usize,
     access: Access,
+}
+
+/// perftest's Q_Key, or the connection manager's.
+fn qkey(settings: &Settings) -> u32 {
+    if settings.flags.rdma_cm { UDP_QKEY } else { 0x1111_1111 }
 }
 
 /// Fills `bytes` so that neighbours differ, and so do all of the first [`SHIFTS`]: a message's
@@ -132,7 +136,7 @@ impl Endpoint {
         let mut connections = Vec::new();
         for index in 0..qps {
             let qpn = engine.create_qp(config)?;
-            engine.modify_qp(qpn, Transition::Init { access, qkey: QKEY })?;
+            engine.modify_qp(qpn, Transition::Init { access, qkey: qkey(settings) })?;
             let buffer =
                 if reads { source.remote(0) } else { landing.remote(index * slots * stride) };
             let out_reads = if settings.fetches() { flags.outs.into() } else { 1 };
@@ -155,7 +159,7 @@ impl Endpoint {
         engine: &mut Engine,
     ) -> Result<()> {
         let Connection { local, remote, destination } = &mut self.connections[index];
-        *destination = Some(UdDestination { path, qpn: remote.qpn, qkey: QKEY });
+        *destination = Some(UdDestination { path, qpn: remote.qpn, qkey: qkey(settings) });
         let flags = &settings.flags;
         let peer = Remote { path, qpn: remote.qpn, psn: remote.psn };
         let mut receive = ReceiveParams::new(mtu, (flags.connection != QpType::Ud).then_some(peer));
@@ -170,6 +174,35 @@ impl Endpoint {
         send.max_rd_atomic = remote.out_reads.clamp(1, flags.outs.into()) as u8;
         engine.modify_qp(local.qpn, Transition::ReadyToReceive(receive))?;
         Ok(engine.modify_qp(local.qpn, Transition::ReadyToSend(send))?)
+    }
+
+    /// Sends an empty datagram with a QP's number.
+    pub fn introduce(&self, index: usize, device: &mut Device) -> Result<()> {
+        let Connection { local, destination, .. } = &self.connections[index];
+        let mut request = SendRequest::new(
+            0,
+            Operation::Send { immediate: Some(local.qpn.get()) },
+            Data::List(&[]),
+        );
+        request.destination = destination.as_ref();
+        device.post_send(local.qpn, &request)?;
+        Ok(device.wait_for_completion(self.cq).map(drop)?)
+    }
+
+    /// Takes that datagram, so that it does not count as traffic.
+    pub fn await_introduction(
+        &self,
+        device: &mut Device,
+        mut check: impl FnMut() -> Result<()>,
+    ) -> Result<()> {
+        loop {
+            device.progress();
+            if let Some(done) = device.poll_cq(self.cq)? {
+                return self.post_receive(self.index(done.qpn), device);
+            }
+            check()?;
+            device.wait(std::time::Duration::from_millis(10), []);
+        }
     }
 
     pub fn qps(&self) -> impl Iterator<Item = Qpn> + '_ {

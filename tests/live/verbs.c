@@ -1,0 +1,331 @@
+// Cases for the verbs library that no packaged program has. The argument names one.
+// It runs on one host, whose QPs reach each other through the loopback.
+
+#include <arpa/inet.h>
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <infiniband/verbs.h>
+#include <malloc.h>
+#include <poll.h>
+#include <rdma/rdma_cma.h>
+#include <rdma/rdma_verbs.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(condition) check((condition) != 0, #condition, __LINE__)
+
+enum { DEPTH = 16, SIZE = 1 << 20, PORT = 7471 };
+enum { WRITABLE = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE };
+
+static struct ibv_context *context;
+static struct ibv_pd *pd;
+static struct ibv_cq *cq;
+
+static void check(int holds, const char *text, int line)
+{
+	if (!holds) {
+		printf("line %d: %s (errno %d)\n", line, text, errno);
+		exit(1);
+	}
+}
+
+static struct ibv_context *open_device(void)
+{
+	struct ibv_device **list = ibv_get_device_list(NULL);
+	struct ibv_context *opened = ibv_open_device(list[0]);
+	ibv_free_device_list(list);
+	CHECK(opened);
+	return opened;
+}
+
+static struct ibv_ah_attr to_self(void)
+{
+	struct ibv_ah_attr vector = {.is_global = 1, .port_num = 1, .grh.sgid_index = 3};
+	CHECK(!ibv_query_gid(context, 1, 3, &vector.grh.dgid));
+	return vector;
+}
+
+static struct ibv_qp_init_attr wishes(struct ibv_cq *queue, struct ibv_srq *srq)
+{
+	return (struct ibv_qp_init_attr){
+		.send_cq = queue, .recv_cq = queue, .srq = srq, .qp_type = IBV_QPT_RC, .cap = {DEPTH, DEPTH, 1, 1, 0}};
+}
+
+static void connect_qp(struct ibv_qp *qp, struct ibv_qp *peer)
+{
+	struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = WRITABLE,
+		.path_mtu = IBV_MTU_4096, .dest_qp_num = peer->qp_num, .ah_attr = to_self(), .min_rnr_timer = 1,
+		.timeout = 14, .retry_cnt = 7, .rnr_retry = 7};
+	CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
+	attr.qp_state = IBV_QPS_RTR;
+	CHECK(ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV) == EINVAL);
+	CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
+		IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
+	attr.qp_state = IBV_QPS_RTS;
+	CHECK(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
+		IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
+}
+
+static void make_pair(struct ibv_qp *qps[2], struct ibv_cq *queue, struct ibv_srq *srq)
+{
+	struct ibv_qp_init_attr attr = wishes(queue, srq);
+	CHECK((qps[0] = ibv_create_qp(pd, &attr)) && (qps[1] = ibv_create_qp(pd, &attr)));
+	connect_qp(qps[0], qps[1]);
+	connect_qp(qps[1], qps[0]);
+}
+
+static struct ibv_mr *map_region(void)
+{
+	void *memory = mmap(NULL, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct ibv_mr *mr = ibv_reg_mr(pd, memory, SIZE, WRITABLE);
+	CHECK(mr);
+	return mr;
+}
+
+static void post(struct ibv_qp *qp, enum ibv_wr_opcode opcode, struct ibv_mr *from, struct ibv_mr *to)
+{
+	struct ibv_sge sge = {(uintptr_t)from->addr, from->length, from->lkey};
+	struct ibv_send_wr *bad, wr = {.sg_list = &sge, .num_sge = 1, .opcode = opcode,
+		.send_flags = IBV_SEND_SIGNALED, .wr.rdma = {(uintptr_t)to->addr, to->rkey}};
+	CHECK(!ibv_post_send(qp, &wr, &bad));
+}
+
+static enum ibv_wc_status next_status(struct ibv_cq *queue)
+{
+	struct ibv_wc done;
+	int count;
+	while (!(count = ibv_poll_cq(queue, 1, &done))) {
+	}
+	CHECK(count == 1);
+	return done.status;
+}
+
+static int is_readable(int fd, int milliseconds)
+{
+	return poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, milliseconds);
+}
+
+static struct rdma_cm_id *expect(struct rdma_event_channel *channel, enum rdma_cm_event_type type, const char *data)
+{
+	struct rdma_cm_event *event;
+	CHECK(!rdma_get_cm_event(channel, &event) && event->event == type);
+	CHECK(!data || !strcmp(event->param.conn.private_data, data));
+	struct rdma_cm_id *id = event->id;
+	CHECK(!rdma_ack_cm_event(event));
+	return id;
+}
+
+// Makes and destroys one of everything, and a connection that is refused or accepted.
+static void cycle(int accepts)
+{
+	static char bytes[64];
+	struct ibv_context *own = open_device();
+	struct ibv_pd *domain = ibv_alloc_pd(own);
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(own);
+	struct ibv_cq *queue = ibv_create_cq(own, DEPTH, NULL, channel, 0);
+	struct ibv_cq_ex *extended = ibv_create_cq_ex(own, &(struct ibv_cq_init_attr_ex){.cqe = DEPTH});
+	struct ibv_srq *srq = ibv_create_srq(domain, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1, 0}});
+	struct ibv_mr *mr = ibv_reg_mr(domain, bytes, sizeof(bytes), WRITABLE);
+	struct ibv_ah_attr vector = to_self();
+	struct ibv_ah *ah = ibv_create_ah(domain, &vector);
+	struct ibv_qp_init_attr attr = wishes(queue, srq);
+	struct ibv_qp *qp = ibv_create_qp(domain, &attr);
+	CHECK(ibv_dealloc_pd(domain) == EBUSY && ibv_destroy_cq(queue) == EBUSY && ibv_destroy_srq(srq) == EBUSY);
+	CHECK(!ibv_destroy_qp(qp) && !ibv_destroy_ah(ah) && !ibv_dereg_mr(mr) && !ibv_destroy_srq(srq));
+	CHECK(!ibv_destroy_cq(ibv_cq_ex_to_cq(extended)) && !ibv_destroy_cq(queue));
+	CHECK(!ibv_destroy_comp_channel(channel) && !ibv_dealloc_pd(domain) && !ibv_close_device(own));
+
+	struct rdma_event_channel *near = rdma_create_event_channel(), *far = rdma_create_event_channel();
+	struct rdma_cm_id *listener, *client;
+	struct rdma_addrinfo *info;
+	CHECK(!rdma_getaddrinfo("10.0.0.1", "7471", NULL, &info));
+	CHECK(!rdma_create_id(far, &listener, NULL, RDMA_PS_TCP) && !rdma_create_id(near, &client, NULL, RDMA_PS_TCP));
+	CHECK(!rdma_bind_addr(listener, info->ai_dst_addr) && !rdma_listen(listener, 1));
+	CHECK(ntohs(rdma_get_src_port(listener)) == PORT && !rdma_resolve_addr(client, NULL, info->ai_dst_addr, 1000));
+	rdma_freeaddrinfo(info);
+	CHECK(!rdma_resolve_route(expect(near, RDMA_CM_EVENT_ADDR_RESOLVED, NULL), 1000));
+	attr = wishes(NULL, NULL);
+	CHECK(!rdma_create_qp(expect(near, RDMA_CM_EVENT_ROUTE_RESOLVED, NULL), NULL, &attr));
+	CHECK(!rdma_connect(client, &(struct rdma_conn_param){.private_data = "hello", .private_data_len = 6}));
+	struct rdma_cm_id *server = expect(far, RDMA_CM_EVENT_CONNECT_REQUEST, "hello");
+	if (accepts) {
+		attr = wishes(NULL, NULL);
+		CHECK(!rdma_create_qp(server, NULL, &attr));
+		CHECK(!rdma_accept(server, &(struct rdma_conn_param){.private_data = "yes", .private_data_len = 4}));
+		expect(near, RDMA_CM_EVENT_ESTABLISHED, "yes");
+		CHECK(!rdma_disconnect(expect(far, RDMA_CM_EVENT_ESTABLISHED, NULL)));
+		expect(near, RDMA_CM_EVENT_DISCONNECTED, NULL);
+		expect(far, RDMA_CM_EVENT_DISCONNECTED, NULL);
+	} else {
+		CHECK(!rdma_reject(server, "no", 3));
+		expect(near, RDMA_CM_EVENT_REJECTED, "no");
+	}
+	rdma_destroy_ep(server);
+	rdma_destroy_ep(client);
+	CHECK(!rdma_destroy_id(listener));
+	rdma_destroy_event_channel(near);
+	rdma_destroy_event_channel(far);
+}
+
+static int descriptors(void)
+{
+	DIR *folder = opendir("/proc/self/fd");
+	int count = 0;
+	CHECK(folder);
+	while (readdir(folder))
+		count++;
+	closedir(folder);
+	return count;
+}
+
+static long heap(void)
+{
+	struct mallinfo2 info = mallinfo2();
+	return (long)(info.uordblks + info.hblkhd);
+}
+
+static void leaks(void)
+{
+	// The engine's tables grow until it has handed out each QP number once.
+	for (int round = 0; round < 1 << 16; round++) {
+		struct ibv_qp_init_attr attr = wishes(cq, NULL);
+		CHECK(!ibv_destroy_qp(ibv_create_qp(pd, &attr)));
+	}
+	cycle(0);
+	cycle(1);
+	long before = heap();
+	int held = descriptors();
+	for (int round = 0; round < 10000; round++)
+		cycle(round > 0);
+	printf("%ld bytes and %d descriptors more\n", heap() - before, descriptors() - held);
+	// The smallest allocation, lost in each round, would make 320 kB.
+	CHECK(heap() - before < 100000 && descriptors() == held);
+}
+
+static void deregister(void)
+{
+	struct ibv_mr *source = map_region();
+	int refused = 0;
+	*(char *)source->addr = 1;
+	for (int round = 0; round < 100; round++) {
+		struct ibv_mr *target = map_region();
+		volatile char *memory = target->addr;
+		struct ibv_qp *qps[2];
+		make_pair(qps, cq, NULL);
+		for (int nth = 0; nth < DEPTH; nth++)
+			post(qps[0], IBV_WR_RDMA_WRITE, source, target);
+		while (!*memory) {
+		}
+		// From here on, a write to it ends the process.
+		CHECK(!ibv_dereg_mr(target) && !mprotect((void *)memory, SIZE, PROT_NONE));
+		for (int nth = 0; nth < DEPTH; nth++)
+			refused += next_status(cq) == IBV_WC_REM_ACCESS_ERR;
+		CHECK(!ibv_destroy_qp(qps[0]) && !ibv_destroy_qp(qps[1]) && !munmap((void *)memory, SIZE));
+	}
+	printf("%d rounds were cut off under traffic\n", refused);
+	CHECK(refused > 0);
+}
+
+static void expect_async(enum ibv_event_type type, void *object)
+{
+	struct ibv_async_event event;
+	CHECK(is_readable(context->async_fd, 10000) && !ibv_get_async_event(context, &event));
+	CHECK(event.event_type == type && (void *)event.element.qp == object);
+	ibv_ack_async_event(&event);
+}
+
+static void events(void)
+{
+	struct ibv_comp_channel *channel = ibv_create_comp_channel(context);
+	struct ibv_cq *got, *queue = ibv_create_cq(context, DEPTH, &pd, channel, 0);
+	struct ibv_srq *srq = ibv_create_srq(pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1, 0}});
+	struct ibv_mr *source = map_region(), *target = map_region();
+	struct ibv_sge sge = {(uintptr_t)target->addr, SIZE, target->lkey};
+	struct ibv_recv_wr *bad, receive = {.sg_list = &sge, .num_sge = 1};
+	struct ibv_qp *qps[2];
+	void *tag;
+	make_pair(qps, queue, srq);
+	CHECK(!ibv_post_srq_recv(srq, &receive, &bad) && !ibv_req_notify_cq(queue, 0));
+	CHECK(!ibv_modify_srq(srq, &(struct ibv_srq_attr){.srq_limit = 1}, IBV_SRQ_LIMIT));
+	CHECK(!fcntl(channel->fd, F_SETFL, O_NONBLOCK) && ibv_get_cq_event(channel, &got, &tag) && errno == EAGAIN);
+	CHECK(!is_readable(channel->fd, 0) && !is_readable(context->async_fd, 0));
+	post(qps[0], IBV_WR_SEND, source, target);
+	CHECK(is_readable(channel->fd, 10000) && !ibv_get_cq_event(channel, &got, &tag) && got == queue && tag == &pd);
+	CHECK(!next_status(queue) && !next_status(queue) && !is_readable(channel->fd, 0));
+	expect_async(IBV_EVENT_SRQ_LIMIT_REACHED, srq);
+	target->rkey ^= 1;
+	post(qps[0], IBV_WR_RDMA_WRITE, source, target);
+	CHECK(next_status(queue) == IBV_WC_REM_ACCESS_ERR);
+	expect_async(IBV_EVENT_QP_ACCESS_ERR, qps[1]);
+}
+
+static void refusals(void)
+{
+	static const char constant[] = "in read-only memory";
+	struct ibv_qp_init_attr attr = wishes(cq, NULL);
+	struct ibv_qp *qp = ibv_create_qp(pd, &attr);
+	struct ibv_send_wr *bad = NULL, wr = {.opcode = IBV_WR_SEND};
+	CHECK(!ibv_reg_mr(pd, (void *)constant, sizeof(constant), WRITABLE) && errno == EFAULT);
+	CHECK(!ibv_reg_mr(pd, NULL, SIZE, 0) && errno == EFAULT);
+	CHECK(!ibv_reg_mr(pd, &attr, sizeof(attr), IBV_ACCESS_ON_DEMAND) && errno == EOPNOTSUPP);
+	CHECK(!ibv_alloc_mw(pd, IBV_MW_TYPE_1) && errno == EOPNOTSUPP);
+	CHECK(ibv_attach_mcast(qp, &(union ibv_gid){0}, 0) == EOPNOTSUPP);
+	CHECK(ibv_post_send(qp, &wr, &bad) == EINVAL && bad == &wr);
+	CHECK(!ibv_destroy_qp(qp) && ibv_destroy_qp(qp) == EINVAL);
+	attr.qp_type = IBV_QPT_RAW_PACKET;
+	CHECK(!ibv_create_qp(pd, &attr) && errno == EOPNOTSUPP);
+}
+
+static long cpu_microseconds(void)
+{
+	struct rusage usage;
+	CHECK(!getrusage(RUSAGE_SELF, &usage));
+	return (usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * 1000000 + usage.ru_utime.tv_usec + usage.ru_stime.tv_usec;
+}
+
+// The thread costs nothing when idle, leaves signals to the program, and outlives a child.
+static void background(void)
+{
+	struct ibv_mr *source = map_region(), *target = map_region();
+	struct ibv_qp *qps[2];
+	sigset_t blocked;
+	int taken;
+	make_pair(qps, cq, NULL);
+	CHECK(!sigemptyset(&blocked) && !sigaddset(&blocked, SIGTERM) && !sigprocmask(SIG_BLOCK, &blocked, NULL));
+	CHECK(!kill(getpid(), SIGTERM));
+	long before = cpu_microseconds();
+	sleep(2);
+	printf("idle: %.2f%% of a core\n", (double)(cpu_microseconds() - before) / 20000);
+	CHECK(cpu_microseconds() - before < 20000 && !fflush(stdout));
+	CHECK(!sigwait(&blocked, &taken) && taken == SIGTERM);
+	if (!fork())
+		exit(0);
+	CHECK(wait(&taken) > 0 && !taken);
+	post(qps[0], IBV_WR_RDMA_WRITE, source, target);
+	CHECK(!next_status(cq));
+}
+
+int main(int count, char **arguments)
+{
+	static const struct {
+		const char *name;
+		void (*run)(void);
+	} cases[] = {{"leaks", leaks}, {"deregister", deregister}, {"events", events}, {"refusals", refusals},
+		{"background", background}};
+	context = open_device();
+	CHECK((pd = ibv_alloc_pd(context)) && (cq = ibv_create_cq(context, DEPTH, NULL, NULL, 0)));
+	for (size_t nth = 0; count == 2 && nth < sizeof(cases) / sizeof(*cases); nth++) {
+		if (!strcmp(arguments[1], cases[nth].name)) {
+			cases[nth].run();
+			return 0;
+		}
+	}
+	return 2;
+}

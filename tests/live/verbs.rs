@@ -1,0 +1,226 @@
+//! Debian's own RDMA programs under `xroce exec`, and our tools with the connection manager.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use nix::sys::signal::Signal;
+
+use crate::rig::{Host, Lab, Output, Process, XROCE, decode, project, run, until};
+
+pub const PERFTEST: [&str; 8] = [
+    "write_bw",
+    "send_bw",
+    "read_bw",
+    "atomic_bw",
+    "write_lat",
+    "send_lat",
+    "read_lat",
+    "atomic_lat",
+];
+
+/// Starts a program, and waits until it listens on TCP or through the connection manager.
+pub fn serve(host: &Host, command: &str) -> Process {
+    let mut server = host.xroce(&format!("exec -d eth0 {command}"));
+    until("the server listens", || {
+        !server.is_running()
+            || host
+                .sh("ss -Htln; ss -Hxa")
+                .lines()
+                .any(|line| line.starts_with("LISTEN") || line.contains("/listening"))
+    });
+    server
+}
+
+/// The client's output comes first.
+#[track_caller]
+pub fn finish(ends: [Process; 2]) -> [Output; 2] {
+    let [client, server] = ends.map(Process::finish);
+    assert_eq!([client.status, server.status], [Some(0); 2], "{client}\n{server}");
+    [client, server]
+}
+
+#[track_caller]
+fn pair(lab: &Lab, server: &str, client: &str) -> [Output; 2] {
+    let server = serve(&lab.server, server);
+    finish([lab.client.xroce(&format!("exec -d eth0 {client}")), server])
+}
+
+#[track_caller]
+fn alike(lab: &Lab, command: &str) -> [Output; 2] {
+    pair(lab, command, &format!("{command} 10.0.0.2"))
+}
+
+#[test]
+fn the_device_describes_itself() {
+    require!(root);
+    let lab = Lab::new();
+    lab.client.xroce("exec ibv_devices").finish().ok().says("xroce0");
+    let info = lab.client.xroce("exec -- ibv_devinfo -v").finish().ok();
+    info.says("PORT_ACTIVE (4)").says("Ethernet").says("active_mtu:\t\t4096");
+    info.says("GID[  3]:\t\t::ffff:10.0.0.1, RoCE v2").says("GID[  5]:\t\tfd00::1, RoCE v2");
+}
+
+#[test]
+fn the_pingpongs_pass() {
+    require!(root);
+    let lab = Lab::new();
+    for flags in [
+        "rc_pingpong -g 3",
+        "rc_pingpong -g 5 -e",
+        "rc_pingpong -g 3 -N",
+        "uc_pingpong -g 3",
+        "ud_pingpong -g 5",
+        "srq_pingpong -g 3",
+    ] {
+        for end in alike(&lab, &format!("ibv_{flags} -c -n 200")) {
+            assert!(!end.says("200 iters").stdout.contains("invalid data"), "{end}");
+        }
+    }
+}
+
+#[test]
+fn programs_of_the_connection_manager_pass() {
+    require!(root);
+    let lab = Lab::new();
+    for (address, flags) in [("10.0.0.2", ""), ("fd00::2", ""), ("10.0.0.2", "-q")] {
+        let rping = format!("rping -a {address} -C 20 -S 10000 -V {flags}");
+        pair(&lab, &format!("{rping} -s"), &format!("{rping} -c -v"))[0].says("rdma-ping-19:");
+    }
+    pair(&lab, "ucmatose -c 20 -m", "ucmatose -c 20 -m -s 10.0.0.2")[0].says("return status 0");
+    pair(&lab, "udaddy -c 3", "udaddy -c 3 -s 10.0.0.2")[0].says("data transfers complete");
+    pair(&lab, "rdma_server", "rdma_client -s 10.0.0.2")[0].says("end 0");
+    let [qperf, _] = pair(&lab, "qperf", "qperf 10.0.0.2 -cm1 -t 1 rc_bw rc_lat quit");
+    qperf.says("bw  =").says("latency  =");
+    lab.client.xroce("exec rping -c -a 10.0.0.1").finish().says("RDMA_CM_EVENT_REJECTED, error 8");
+}
+
+#[test]
+fn libfabric_moves_checked_data() {
+    require!(root);
+    alike(&Lab::new(), "fi_pingpong -p verbs -e msg -c -I 10")[0].says("1m      10      =10");
+}
+
+#[test]
+fn stock_perftest_passes_with_and_without_the_connection_manager() {
+    require!(root);
+    let lab = Lab::new();
+    for (tool, flags) in PERFTEST.iter().flat_map(|tool| [(tool, ""), (tool, "-R")]) {
+        let [client, _] = alike(&lab, &format!("ib_{tool} -F -n 50 {flags}"));
+        assert_eq!(client.rows()[0][1], 50.0, "{client}");
+    }
+}
+
+#[test]
+fn our_tools_connect_through_the_manager_to_each_other_and_to_stock_perftest() {
+    require!(root);
+    let lab = Lab::new();
+    for test in
+        ["write_bw -R -q 3 -b", "read_lat -R", "send_lat -R -c UD", "send_bw -z -c UC -x 3 -s 1000"]
+    {
+        let test = format!("{test} -n 20 -F");
+        let stock = format!("ib_{test}");
+        let server = serve(&lab.server, &stock);
+        let [ours, _] = finish([lab.client.xroce(&format!("{test} 10.0.0.2")), server]);
+        let server = lab.server.serve(&test);
+        let [stock, _] = finish([lab.client.xroce(&format!("exec {stock} 10.0.0.2")), server]);
+        for client in [&ours, &stock, &lab.pair(&test, "")[0]] {
+            assert!(client.says("Data ex. method : rdma_cm").rows()[0][1] >= 20.0, "{client}");
+        }
+    }
+    lab.client.xroce("write_bw -R 10.0.0.1").finish().fails(1, &["start the server first"]);
+
+    // A peer that is killed sends no DREQ.
+    let [mut client, server] = lab.start("write_bw -R --run_infinitely", "");
+    client.await_output("#bytes");
+    client.signal(Signal::SIGKILL);
+    server.finish().fails(1, &["the peer"]);
+}
+
+#[test]
+fn flags_reach_the_wire_and_stat_sees_the_program() {
+    require!(root);
+    let lab = Lab::new();
+    let (pcap, command) = (lab.file("mrc.pcap"), "-c MRC --dscp 26 ib_write_bw -F -n 50");
+    let server = serve(&lab.server, command);
+    until("stat sees it", || {
+        lab.server.xroce("stat").finish().stdout.contains(&server.id().to_string())
+    });
+    let client = lab
+        .client
+        .xroce(&format!("exec --datapath packet --pcap {} {command} 10.0.0.2", pcap.display()));
+    finish([client, server])[0].says("last byte does not prove");
+    let frames = decode(&pcap);
+    let writes = Vec::from_iter(frames.iter().filter(|frame| {
+        frame["opcode"]
+            .as_str()
+            .is_some_and(|name| name.starts_with("MRC") && name.contains("WRITE"))
+    }));
+    let ports = BTreeSet::from_iter(writes.iter().map(|frame| frame["sport"].as_u64()));
+    assert!(
+        writes.len() >= 50 * 16 && ports.len() >= 32,
+        "{} WRITEs on {} ports",
+        writes.len(),
+        ports.len()
+    );
+    assert!(
+        writes.iter().all(|frame| frame["dscp"] == 26 && frame["ecn"] == "ect0"),
+        "{}",
+        writes[0]
+    );
+}
+
+#[test]
+fn what_is_missing_is_named() {
+    require!(root);
+    let lab = Lab::new();
+    let exec = |arguments: &str| lab.client.xroce(&format!("exec {arguments}")).finish();
+    exec("-d eth9 true").fails(1, &["no interface eth9"]);
+    exec("no-such-program").fails(1, &["cannot run no-such-program"]);
+    exec("--cc nscc true").fails(2, &["-c MRC"]);
+    exec("env XROCE_DSCP=64 ibv_devinfo").says("XROCE_DSCP=64: use a number from 0 to 63");
+    let without =
+        |capabilities| exec(&format!("setpriv --bounding-set {capabilities} ibv_devinfo"));
+    without("-all,+net_raw").ok().says("PORT_ACTIVE");
+    without("-all").says("CAP_NET_RAW");
+}
+
+#[test]
+fn objects_events_and_the_thread_behave() {
+    require!(root);
+    let lab = Lab::new();
+    let program = lab.file("verbs").display().to_string();
+    run(&format!(
+        "cc -O1 -o {program} {}/tests/live/verbs.c -libverbs -lrdmacm",
+        project().display()
+    ))
+    .ok();
+    for case in ["refusals", "events", "background", "deregister", "leaks"] {
+        print!("{}", lab.client.xroce(&format!("exec {program} {case}")).finish().ok().stdout);
+    }
+}
+
+/// What the real libraries may keep: these take no object of ours.
+const HARMLESS: &str =
+    "_str _from_kern _to_kern _rate _to_mbps _to_mult fork_range _sysfs_path _sysfs_file _driver";
+
+#[test]
+fn every_function_of_the_real_libraries_is_replaced_or_harmless() {
+    let functions = |path: &str| {
+        let list = run(&format!("nm -D --defined-only {path}")).ok().stdout;
+        let public = list
+            .lines()
+            .filter(|line| !line.contains("PRIVATE"))
+            .filter_map(|line| line.split_once(" T "));
+        BTreeSet::from_iter(public.filter_map(|(_, name)| name.split('@').next().map(String::from)))
+    };
+    let ours = functions(Path::new(XROCE).with_file_name("libxroce_verbs.so").to_str().unwrap());
+    for library in ["libibverbs.so", "librdmacm.so"] {
+        let theirs = functions(&format!("$(cc -print-file-name={library})"));
+        let left = theirs
+            .difference(&ours)
+            .filter(|name| name.contains("ibv_") || name.starts_with("rdma_"));
+        let left =
+            Vec::from_iter(left.filter(|name| !HARMLESS.split(' ').any(|end| name.ends_with(end))));
+        assert!(theirs.len() > 50 && left.is_empty(), "{library} keeps {left:?}");
+    }
+}

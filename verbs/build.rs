@@ -1,0 +1,39 @@
+//! Takes every layout and constant from the system's own headers.
+
+use bindgen::callbacks::{DeriveTrait, ImplementsTrait, ParseCallbacks};
+
+/// The types that come from the libc crate instead.
+#[derive(Debug)]
+struct FromLibc;
+
+impl ParseCallbacks for FromLibc {
+    fn blocklisted_type_implements_trait(
+        &self,
+        _: &str,
+        name: DeriveTrait,
+    ) -> Option<ImplementsTrait> {
+        Some(if name == DeriveTrait::Copy {
+            ImplementsTrait::Yes
+        } else {
+            ImplementsTrait::Manually
+        })
+    }
+}
+
+fn main() {
+    let bindings = bindgen::builder()
+        .header_contents("rdma.h", "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>")
+        .allowlist_type("(ibv|rdma|verbs)_.*|ib_uverbs_query_port_flags")
+        .allowlist_var("(IBV|RDMA|RAI)_.*")
+        .blocklist_type("sockaddr.*|pthread_mutex_t")
+        .parse_callbacks(Box::new(FromLibc))
+        .prepend_enum_name(false)
+        .derive_default(true)
+        .derive_debug(false)
+        .generate_comments(false)
+        .generate()
+        .expect("rdma-core's headers are missing: install libibverbs-dev and librdmacm-dev");
+    let folder = std::env::var("OUT_DIR").expect("Cargo sets OUT_DIR");
+    bindings.write_to_file(format!("{folder}/rdma.rs")).expect("cannot write the bindings");
+    println!("cargo::rerun-if-changed=build.rs");
+}

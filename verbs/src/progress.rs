@@ -1,0 +1,148 @@
+//! Who moves the packets: the program while it polls, and otherwise a thread of ours.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Mutex, MutexGuard};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use socket2::{Domain, Socket, Type};
+use xroce_nic::Nanos;
+
+use crate::abi::{Fault, Result};
+use crate::nic::Nic;
+
+/// A program that has polled this recently is taken to be polling still.
+const POLLING: Nanos = 300_000;
+/// How often the thread looks whether it has stopped.
+const NAP: Nanos = 1_000_000;
+/// A program that has been quiet for this long is asleep, and can spare a core.
+const QUIET: Nanos = 10_000_000;
+/// The thread then spins for this long after a packet.
+const SPIN: Nanos = 200_000;
+/// Its longest sleep. It is below the usual ACK timeout, so that a send need not wake it.
+const SLEEP: Nanos = 50_000_000;
+
+/// What the program's calls leave for the thread.
+#[derive(Default)]
+pub struct Pace {
+    /// When the program last posted or polled.
+    pub active: Nanos,
+    /// When it last polled, or 0 if it is about to wait in another way.
+    pub polled: Nanos,
+    /// When the thread wakes by itself, while it sleeps on the sockets.
+    alarm: Nanos,
+}
+
+pub struct Shared {
+    nic: Mutex<Nic>,
+    /// The program's threads that wait for the lock. Ours lets them go first.
+    waiting: AtomicUsize,
+    /// `Pace::polled`, for the thread to read without getting in the program's way.
+    polled: AtomicU64,
+    is_napping: AtomicBool,
+    bell: Socket,
+}
+
+impl Shared {
+    pub fn start(nic: Nic) -> Result<&'static Self> {
+        let (bell, ear) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        let sockets = nic.device.descriptors().into_iter().map(|fd| fd.try_clone_to_owned());
+        let sockets = sockets.collect::<std::io::Result<Vec<_>>>()?;
+        let epoch = Instant::now() - Duration::from_nanos(nic.device.now());
+        let (waiting, polled, is_napping) = Default::default();
+        let shared =
+            &*Box::leak(Box::new(Self { nic: Mutex::new(nic), waiting, polled, is_napping, bell }));
+        thread::Builder::new()
+            .name("xroce".into())
+            .spawn(move || shared.run(epoch, &ear, &sockets))?;
+        Ok(shared)
+    }
+
+    /// Fails once a panic has left the device in doubt.
+    #[inline]
+    pub fn lock(&self) -> Result<MutexGuard<'_, Nic>> {
+        self.nic.try_lock().or_else(|_| {
+            self.waiting.fetch_add(1, Relaxed);
+            let nic = self.nic.lock();
+            self.waiting.fetch_sub(1, Relaxed);
+            nic.map_err(|_| Fault(libc::EIO))
+        })
+    }
+
+    /// Gives up after a fifth of a second.
+    pub fn lock_soon(&self) -> Option<MutexGuard<'_, Nic>> {
+        self.waiting.fetch_add(1, Relaxed);
+        let mut tries = (0..2000).map(|_| {
+            self.nic.try_lock().inspect_err(|_| thread::sleep(Duration::from_micros(100)))
+        });
+        let nic = tries.find_map(|nic| nic.ok());
+        self.waiting.fetch_sub(1, Relaxed);
+        nic
+    }
+
+    /// Ends a call of the program's: wakes the thread if it would otherwise be late.
+    #[inline]
+    pub fn wake_if_due(&self, nic: &mut Nic) {
+        self.polled.store(nic.pace.polled, SeqCst);
+        let is_due = match self.is_napping.load(SeqCst) {
+            true => nic.pace.polled == 0 && self.is_napping.swap(false, SeqCst),
+            false => nic.pace.alarm > 0 && nic.device.deadline(nic.device.now()) < nic.pace.alarm,
+        };
+        if is_due {
+            nic.pace.alarm = 0;
+            let _ = self.bell.send_with_flags(&[0], libc::MSG_NOSIGNAL);
+        }
+    }
+
+    fn run(&self, epoch: Instant, ear: &Socket, sockets: &[OwnedFd]) -> Option<()> {
+        let all = [ear.as_fd()].into_iter().chain(sockets.iter().map(AsFd::as_fd));
+        let mut all = Vec::from_iter(all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
+        let sleep = |on: &mut [PollFd<'_>], time: Nanos| {
+            let _ = ppoll(on, Some(Duration::from_nanos(time).into()), None);
+            if on[0].any() == Some(true) {
+                let _ = ear.recv(&mut [MaybeUninit::uninit(); 64]);
+            }
+            on.get(1).and_then(PollFd::any) == Some(true)
+        };
+        let (mut last_packet, mut last_look, mut kernel_changed) = (0, 0, false);
+        loop {
+            let now = epoch.elapsed().as_nanos() as Nanos;
+            // In this order, a program that stops polling either is seen to, or rings the bell.
+            self.is_napping.store(true, SeqCst);
+            let polled = self.polled.load(SeqCst);
+            if polled > 0 && now < polled + POLLING && now < last_look + SLEEP {
+                sleep(&mut all[..1], NAP);
+                continue;
+            }
+            self.is_napping.store(false, SeqCst);
+            if self.waiting.load(Relaxed) > 0 {
+                thread::yield_now();
+            }
+            let mut nic = self.nic.lock().ok()?;
+            if std::mem::take(&mut kernel_changed) {
+                nic.device.look_soon();
+            }
+            let moved = nic.device.progress();
+            let now = nic.device.now();
+            if now >= last_look + SLEEP / 2 {
+                last_look = now;
+                nic.follow_port();
+                nic.end_time_waits(now);
+            }
+            nic.publish();
+            nic.pace.alarm = 0;
+            if moved > 0 {
+                last_packet = now;
+            } else if now > last_packet + SPIN || now < nic.pace.active + QUIET {
+                let alarm = nic.device.deadline(now).clamp(now, now + SLEEP);
+                nic.pace.alarm = alarm;
+                drop(nic);
+                kernel_changed = sleep(&mut all, alarm - now);
+            }
+        }
+    }
+}
