@@ -3,8 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, ppoll};
-use xroce_nic::link::BATCH;
+use xroce_nic::link::{BATCH, sleep_on};
 use xroce_nic::stat::{Publisher, Snapshot};
 use xroce_nic::{CounterKind, Counters, Error, NEVER, Nanos, Promiscuous};
 
@@ -212,10 +211,7 @@ impl LiveSwitch {
         let time = deadlines.fold(self.next_look, Nanos::min).saturating_sub(now);
         if time >= SHORTEST_SLEEP {
             let sockets = self.ports.iter().flat_map(|port| port.interface.link.descriptors());
-            let mut sockets: Vec<_> =
-                sockets.map(|socket| PollFd::new(socket, PollFlags::POLLIN)).collect();
-            // However it ends, the caller looks again.
-            let _ = ppoll(&mut sockets, Some(Duration::from_nanos(time).into()), None);
+            sleep_on(sockets, &[], Duration::from_nanos(time));
         }
     }
 }

@@ -192,6 +192,10 @@ impl SendQueue {
     }
 
     /// Forgets every request.
+    pub fn room(&self) -> usize {
+        (self.ring.depth - (self.ring.tail - self.ring.head)) as usize
+    }
+
     pub fn clear(&mut self) {
         self.ring.head = self.ring.tail;
     }

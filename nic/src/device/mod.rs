@@ -9,7 +9,6 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant, SystemTime};
 
-use nix::poll::{PollFd, PollFlags, ppoll};
 use socket2::Socket;
 use xroce_transport::wire::{Network, ROCE_PORT, Tunnel, UsidPath, Vlan};
 use xroce_transport::{Completion, CqId, DcqcnConfig, Flow, Gid, MAX_PLANES, Mac, Mtu, Nanos};
@@ -25,7 +24,7 @@ use crate::host::ports;
 use crate::host::{Dcbx, Driver, GidTable, Interface, NextHop};
 use crate::link::packet::PacketLink;
 use crate::link::wire::Wire;
-use crate::link::{BATCH, Link};
+use crate::link::{BATCH, Link, sleep_on};
 use crate::stat::Publisher;
 use crate::{Datapath, DatapathInfo, Engine, Error, PortConfig, VerbsError};
 
@@ -403,13 +402,9 @@ impl Device {
     pub fn wait<'a>(&mut self, timeout: Duration, also: impl IntoIterator<Item = BorrowedFd<'a>>) {
         let now = self.now();
         let timeout = timeout.min(Duration::from_nanos(self.deadline(now) - now));
-        let descriptors =
-            self.descriptors().into_iter().chain(also.into_iter().map(|fd| fd as BorrowedFd<'_>));
-        let mut descriptors: Vec<_> =
-            descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        // However it ends, the caller looks again.
-        let _ = ppoll(&mut descriptors, Some(timeout.into()), None);
-        if descriptors[0].any() == Some(true) {
+        let (monitor, links) = self.descriptors();
+        let others = [monitor].into_iter().chain(also.into_iter().map(|fd| fd as BorrowedFd<'_>));
+        if sleep_on(links, &Vec::from_iter(others), timeout)[0] {
             self.look_soon();
         }
     }
@@ -420,13 +415,10 @@ impl Device {
         self.engine.deadline(now, &self.links)
     }
 
-    /// What to sleep on, for a caller that does not [`wait`](Self::wait). They stay the same while
-    /// it is open. When the first is readable, call [`look_soon`](Self::look_soon).
-    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        [self.monitor.as_fd()]
-            .into_iter()
-            .chain(self.links.iter().flat_map(Link::descriptors))
-            .collect()
+    /// What to [`sleep_on`], for a caller that does not [`wait`](Self::wait): a descriptor that calls
+    /// for [`look_soon`](Self::look_soon), and those of its links. They stay the same while it is open.
+    pub fn descriptors(&self) -> (BorrowedFd<'_>, impl Iterator<Item = BorrowedFd<'_>>) {
+        (self.monitor.as_fd(), self.links.iter().flat_map(Link::descriptors))
     }
 
     /// Has the next [`progress`](Self::progress) follow the kernel's changes.

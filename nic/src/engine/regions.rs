@@ -171,6 +171,18 @@ impl Regions {
         Some(entry.pd)
     }
 
+    /// Exchanges the keys of two regions.
+    pub fn swap_keys(&mut self, one: &mut Region, other: &mut Region) -> Option<()> {
+        let slots = [self.slot(one.key), self.slot(other.key)];
+        self.entry(one.key)?;
+        self.entry(other.key)?;
+        self.slots.swap(slots[0], slots[1]);
+        std::mem::swap(&mut one.key, &mut other.key);
+        self.slots[slots[0]].as_mut()?.key = other.key;
+        self.slots[slots[1]].as_mut()?.key = one.key;
+        Some(())
+    }
+
     #[inline]
     pub fn bytes(&self, region: &Region) -> Option<&[u8]> {
         let entry = self.slots[self.slot(region.key)].as_ref()?;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use xroce_transport::{Access, Completion, CqId, Event, Host, MemoryFault, PdId};
-use xroce_transport::{QpError, Receive, ReceiveQueue, SharedWindow, SrqId, Status, WindowId};
+use xroce_transport::{QpError, Qpn, Receive, ReceiveQueue, SharedWindow, SrqId, Status, WindowId};
 
 use super::VerbsError;
 use super::regions::Regions;
@@ -68,6 +68,10 @@ pub(super) struct Cq {
 impl Cq {
     pub fn new(depth: usize) -> Self {
         Self { entries: VecDeque::with_capacity(depth), depth, overrun: false, armed: None }
+    }
+
+    pub fn forget(&mut self, qpn: Qpn) {
+        self.entries.retain(|completion| completion.qpn != qpn);
     }
 
     /// Fails if it holds more than that.

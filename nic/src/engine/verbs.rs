@@ -115,6 +115,11 @@ impl Engine {
         Ok(())
     }
 
+    /// Exchanges the keys of two regions, so that one takes the other's place.
+    pub fn swap_keys(&mut self, one: &mut Region, other: &mut Region) -> Result<(), VerbsError> {
+        self.resources.regions.swap_keys(one, other).ok_or(VerbsError::Unknown("region"))
+    }
+
     /// A region's bytes.
     ///
     /// # Panics
@@ -294,6 +299,19 @@ impl Engine {
         let index = self.index(qpn).ok_or(NO_QP)?;
         self.slots[usize::from(index)].as_mut().ok_or(NO_QP)?.qp.adjust(adjustment);
         Ok(())
+    }
+
+    /// Takes a QP's completions out of its CQs, as hardware's drivers do when it is reset.
+    pub fn drop_completions(&mut self, qpn: Qpn) -> Result<(), VerbsError> {
+        let QpConfig { send_cq, receive_cq, .. } = *self.qp(qpn)?.config();
+        [send_cq, receive_cq]
+            .iter()
+            .try_for_each(|cq| self.resources.cqs.get(cq.0).map(|cq| cq.forget(qpn)))
+    }
+
+    /// How many more requests a QP's send queue takes.
+    pub fn send_room(&self, qpn: Qpn) -> Result<usize, VerbsError> {
+        self.qp(qpn).map(Qp::send_room)
     }
 
     /// Whether a QP has any send request that has yet to complete.

@@ -8,7 +8,10 @@ pub(crate) mod xsk;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, ppoll};
+use socket2::SockRef;
 use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME};
 use xroce_transport::{Counters, Nanos, Priorities};
 
@@ -106,4 +109,25 @@ fn enlarge_send_buffer(socket: &impl AsRawFd) {
     let bytes: libc::c_int = 1 << 20;
     let _ = set_option(socket, (libc::SOL_SOCKET, libc::SO_SNDBUFFORCE), bytes)
         .or_else(|_| set_option(socket, (libc::SOL_SOCKET, libc::SO_SNDBUF), bytes));
+}
+
+/// Sleeps until one of the descriptors of `links` or `others` is readable, a signal arrives or
+/// `timeout` has passed. Says which of `others` are readable.
+pub fn sleep_on<'a>(
+    links: impl IntoIterator<Item = BorrowedFd<'a>>,
+    others: &[BorrowedFd<'a>],
+    timeout: Duration,
+) -> Vec<bool> {
+    let all = others.iter().copied().chain(links).map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+    let mut all = Vec::from_iter(all);
+    // However it ends, the caller looks again.
+    let _ = ppoll(&mut all, Some(timeout.into()), None);
+    let (others, links) = all.split_at(others.len());
+    // An interface that goes down leaves an error, which ends every sleep until it is taken.
+    for link in
+        links.iter().filter(|it| it.revents().is_some_and(|it| it.contains(PollFlags::POLLERR)))
+    {
+        let _ = SockRef::from(link).take_error();
+    }
+    others.iter().map(|other| other.any() == Some(true)).collect()
 }

@@ -155,6 +155,8 @@ pub mod reason {
     pub const TIMEOUT: u16 = 4;
     /// Nobody listens.
     pub const NO_LISTENER: u16 = 8;
+    /// The same as a status of SIDR.
+    pub const SIDR_NO_LISTENER: u8 = 1;
     /// It is not RC.
     pub const TRANSPORT: u16 = 9;
     /// The path MTU is invalid, or too large.

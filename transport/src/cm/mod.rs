@@ -26,6 +26,8 @@ const PATIENCE: Patience = Patience { of_requester: 18, of_replier: 20, retries:
 const SERVICE_TIME: u8 = 24;
 /// An end that has refused a request remembers that for this long, to refuse its duplicates alike.
 const LINGER: Nanos = 10_000_000_000;
+/// The time between the requests of an end that insists.
+const INSIST: Nanos = 50_000_000;
 
 fn duration(code: u8) -> Nanos {
     4096 << code.clamp(14, SERVICE_TIME)
@@ -105,6 +107,8 @@ pub struct Connection {
     retries: u8,
     /// An MRA has added to those, as only one may.
     extended: bool,
+    /// How many more refusals for want of a listener are answered by asking again.
+    insistence: u8,
     timer: Nanos,
     /// Nobody wants its events any more.
     orphaned: bool,
@@ -235,6 +239,7 @@ impl ConnectionManager {
             said: None,
             retries: 0,
             extended: false,
+            insistence: 0,
             timer: NEVER,
             orphaned: false,
         };
@@ -318,6 +323,12 @@ impl ConnectionManager {
         let body = Body::Request(terms, connection.own.clone(), PATIENCE);
         self.advance(id, State::RequestSent, Some(body));
         Ok(id)
+    }
+
+    /// Has a request that finds no listener repeated for about this long, up to ten seconds, before
+    /// that counts as a refusal.
+    pub fn insist(&mut self, id: CmId, time: Nanos) -> Result<(), CmError> {
+        self.at(id, &[State::RequestSent]).map(|it| it.insistence = (time / INSIST).min(200) as u8)
     }
 
     /// Says yes to a request. The QP must be ready, since data may follow at once.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::{
     Body, CmEvent, CmId, CmOffer, CmTerms, ConnectionManager, Message, Patience, PortSpace,
 };
-use super::{SERVICE_TIME, State, duration, reason};
+use super::{INSIST, SERVICE_TIME, State, duration, reason};
 use crate::{Class, Gid, Nanos, Path};
 
 /// Who would answer a message, of the managers that share an address.
@@ -40,7 +40,7 @@ impl ConnectionManager {
             answer: Message { transaction, local: remote, remote: local, body },
         };
         let refusal = |reason, datagram| match datagram {
-            true => Message::resolved(1, None, CmOffer::default()),
+            true => Message::resolved(reason::SIDR_NO_LISTENER, None, CmOffer::default()),
             false => Body::Reject(0, reason, Vec::new()),
         };
         let (peer, requests) = (back.network().destination, &self.requests);
@@ -153,6 +153,16 @@ impl ConnectionManager {
             (ReplyReceived, Body::Reply(_)) => return Some(Body::Wait(1, SERVICE_TIME)),
             (ReplySent | Closed, Body::Request(..)) | (Established | Closed, Body::Reply(_)) => {
                 return connection.said.clone();
+            }
+            (
+                RequestSent,
+                Body::Reject(_, reason::NO_LISTENER, _)
+                | Body::Resolved(reason::SIDR_NO_LISTENER, ..),
+            ) if connection.insistence > 0 => {
+                (connection.insistence, connection.retries) =
+                    (connection.insistence - 1, connection.patience.retries);
+                self.set_timer(id, now + INSIST);
+                return None;
             }
             (RequestSent, Body::Wait(0, time)) | (ReplySent, Body::Wait(1, time)) => {
                 // Asking again meanwhile costs nothing, and finds out if the answer was lost.

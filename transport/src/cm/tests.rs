@@ -218,3 +218,20 @@ proptest! {
         prop_assert!(pair.is_empty());
     }
 }
+
+#[test]
+fn an_end_that_insists_finds_a_listener_that_comes_late() {
+    for (space, reason) in [(PortSpace::Tcp, 8), (PortSpace::Udp, 1)] {
+        let mut pair = Pair::new(["10.0.0.1:50000", "10.0.0.2:9"]);
+        let early = pair.connect(space);
+        pair.ends[0].insist(early, SECOND).unwrap();
+        assert_eq!(pair.run(SECOND * 9 / 10), [[], []]);
+        let late = pair.connect(space);
+        pair.ends[0].insist(late, SECOND).unwrap();
+        assert!(
+            matches!(pair.run(SECOND / 5)[0][..], [(id, Rejected(given, _))] if (id, given) == (early, reason))
+        );
+        let listener = pair.ends[1].listen(space, pair.addresses[1], 1).unwrap();
+        assert_eq!(pair.run(SECOND / 10)[1][0].1, Requested(listener));
+    }
+}

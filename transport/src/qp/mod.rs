@@ -208,6 +208,11 @@ impl Qp {
         self.context.sq.front().is_some()
     }
 
+    /// How many more requests its send queue takes.
+    pub fn send_room(&self) -> usize {
+        self.context.sq.room()
+    }
+
     /// Enters the error state and flushes all work.
     #[cold]
     fn fail(&mut self, host: &mut impl Host) {
