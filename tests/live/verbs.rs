@@ -95,6 +95,19 @@ fn programs_of_the_connection_manager_pass() {
 }
 
 #[test]
+fn a_listener_on_localhost_takes_no_other_host_and_sleeps_through_a_lost_link() {
+    require!(root);
+    let lab = Lab::new();
+    let server = serve(&lab.server, "rping -s -a 127.0.0.1 -C 1");
+    lab.client.xroce("exec rping -c -a 10.0.0.2").finish().says("RDMA_CM_EVENT_REJECTED, error 8");
+    lab.server.sh("ip link set eth0 down; ip link set eth0 up");
+    let states =
+        format!("grep -l ^xroce$ /proc/{}/task/*/comm | sed s/comm/stat/ | xargs cat", server.id());
+    until("the thread sleeps", || run(&states).ok().stdout.contains("(xroce) S"));
+    finish([lab.server.xroce("exec rping -c -a 127.0.0.1 -C 1"), server]);
+}
+
+#[test]
 fn libfabric_moves_checked_data() {
     require!(root);
     alike(&Lab::new(), "fi_pingpong -p verbs -e msg -c -I 10")[0].says("1m      10      =10");
@@ -194,7 +207,7 @@ fn objects_events_and_the_thread_behave() {
         project().display()
     ))
     .ok();
-    for case in ["refusals", "events", "background", "deregister", "leaks"] {
+    for case in ["refusals", "events", "batches", "background", "deregister", "leaks"] {
         print!("{}", lab.client.xroce(&format!("exec {program} {case}")).finish().ok().stdout);
     }
 }

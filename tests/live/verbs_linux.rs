@@ -51,7 +51,7 @@ fn programs_and_the_connection_manager_pass_in_both_roles() {
     finish([lab.client.xroce(&format!("{flags} --pcap {} {ADDRESS}", pcap.display())), server]);
     // Linux has taken the class from our REQ.
     let frames = crate::rig::decode(&pcap);
-    let acks = Vec::from_iter(frames.iter().filter(|frame| frame["opcode"] == "RC_ACKNOWLEDGE"));
+    let acks = Vec::from_iter(frames.iter().filter(|frame| frame["opcode"] == "RC_ACK"));
     assert!(!acks.is_empty() && acks.iter().all(|ack| ack["dscp"] == 26), "{frames:?}");
     let server = lab.client.serve(flags);
     let [stock, ours] = finish([guest.start(&format!("ib_{flags} 10.0.0.1")), server]);

@@ -99,7 +99,8 @@ impl Nic {
         let context = ibv_context {
             device: device(),
             ops,
-            cmd_fd: -1,
+            // Programs duplicate it to share a context, and should get as far as our refusal.
+            cmd_fd: events.fd(),
             async_fd: events.fd(),
             num_comp_vectors: 1,
             // The header's sign of an extended context.

@@ -67,7 +67,9 @@ impl Nic {
 
     /// Notes that the program has taken an event that names `object`.
     pub fn lend<T>(&mut self, object: *mut T) {
-        *self.unacknowledged.entry(object.addr()).or_default() += 1;
+        if !object.is_null() {
+            *self.unacknowledged.entry(object.addr()).or_default() += 1;
+        }
     }
 
     pub fn acknowledge<T>(&mut self, object: *mut T, events: u32) {

@@ -129,7 +129,7 @@ extern "C" fn ibv_reg_mr(
     ibv_reg_mr_iova2(pd, addr, length, addr.addr() as u64, flags)
 }
 
-/// The region gets new keys. If this fails, the old one stays as it was.
+/// The region keeps its keys, as on hardware. If this fails, it stays as it was.
 #[unsafe(no_mangle)]
 extern "C" fn ibv_rereg_mr(
     mr: *mut ibv_mr,
@@ -148,9 +148,10 @@ extern "C" fn ibv_rereg_mr(
         };
         let place = (if changed(IBV_REREG_MR_CHANGE_PD) { pd } else { old.pd }, addr, length);
         let flags = if changed(IBV_REREG_MR_CHANGE_ACCESS) { flags } else { old.own.flags };
-        let (raw, own) = check(place, flags).and_then(|()| nic.register(place, iova, flags))?;
+        let (raw, mut own) = check(place, flags).and_then(|()| nic.register(place, iova, flags))?;
         let object = nic.mrs.get(mr)?;
-        **object = raw;
+        nic.device.swap_keys(&mut object.own.region, &mut own.region)?;
+        **object = ibv_mr { handle: object.handle, lkey: object.lkey, rkey: object.rkey, ..raw };
         Ok(nic.device.deregister(std::mem::replace(&mut object.own, own).region)?)
     }))
 }

@@ -1,6 +1,7 @@
 //! The process's one device, with every object on it, behind one lock.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::c_int;
 use std::fs::File;
 use std::path::Path;
 use std::ptr::null_mut;
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, Once};
 
 use nix::sys::signal::{SigSet, SigmaskHow};
-use xroce_nic::{Capture, CaptureReport, CqId, Device, PdId, QpType, Qpn, SrqId};
+use xroce_nic::{Capture, CaptureReport, CqId, Device, PdId, Qpn, SrqId};
 
 use crate::abi::{Fault, Result, guard, tell};
 use crate::cm::Cm;
@@ -82,6 +83,15 @@ pub fn with<T>(body: impl FnOnce(&mut Nic) -> Result<T>) -> Result<T> {
     })
 }
 
+/// Threads that `body` starts leave all signals to the program's.
+pub fn without_signals<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mask =
+        SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(|it| Fault(it as _))?;
+    let outcome = body();
+    let _ = mask.thread_set_mask();
+    outcome
+}
+
 #[cold]
 fn open() -> Result<&'static Shared> {
     static OPENING: Mutex<()> = Mutex::new(());
@@ -90,11 +100,7 @@ fn open() -> Result<&'static Shared> {
     if let Some(shared) = current() {
         return Ok(shared);
     }
-    // Our threads inherit this, and so leave all signals to the program's.
-    let mask =
-        SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).map_err(|it| Fault(it as _))?;
-    let shared = Nic::open().and_then(Shared::start);
-    let _ = mask.thread_set_mask();
+    let shared = without_signals(|| Nic::open().and_then(Shared::start));
     CURRENT.store(std::ptr::from_ref(shared?).cast_mut(), Ordering::Release);
     // SAFETY: both hooks are sound at any time.
     HOOKS.call_once(|| unsafe {
@@ -129,6 +135,18 @@ extern "C" fn finish() {
     });
 }
 
+/// Forked workers end this way, past `finish`. Their last message must still get its ACK.
+#[unsafe(no_mangle)]
+extern "C" fn _exit(status: c_int) -> ! {
+    if let Some(shared) = current().filter(|shared| shared.owner == std::process::id()) {
+        let _ = guard(|| Ok(shared.lock_soon().map(|mut nic| nic.transmit())));
+    }
+    loop {
+        // SAFETY: it ends the process, as the function that this replaces does.
+        unsafe { libc::syscall(libc::SYS_exit_group, status) };
+    }
+}
+
 /// A program's other processes get a file each, with their process id at its end.
 fn capture_file(path: &Path) -> std::io::Result<File> {
     let file = File::options().write(true).create(true).truncate(false).open(path)?;
@@ -154,11 +172,6 @@ impl Nic {
             device.set_capture(Some(capture));
         }
         device.roce_conflict().into_iter().for_each(tell);
-        if settings.connection == QpType::Mrc {
-            tell(
-                "RC QPs go over MRC, where bytes land in any order: a buffer's last byte does not prove that the rest has arrived",
-            );
-        }
         Ok(Self {
             device,
             settings,

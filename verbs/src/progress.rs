@@ -8,9 +8,9 @@ use std::sync::{Mutex, MutexGuard};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nix::poll::{PollFd, PollFlags, ppoll};
 use socket2::{Domain, Socket, Type};
 use xroce_nic::Nanos;
+use xroce_nic::link::sleep_on;
 
 use crate::abi::{Fault, Result};
 use crate::nic::Nic;
@@ -45,17 +45,26 @@ pub struct Shared {
     polled: AtomicU64,
     is_napping: AtomicBool,
     bell: Socket,
+    /// The process that it belongs to. A child of `vfork` shares its memory.
+    pub owner: u32,
 }
 
 impl Shared {
     pub fn start(nic: Nic) -> Result<&'static Self> {
         let (bell, ear) = Socket::pair(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
-        let sockets = nic.device.descriptors().into_iter().map(|fd| fd.try_clone_to_owned());
+        let (monitor, links) = nic.device.descriptors();
+        let sockets = [monitor].into_iter().chain(links).map(|fd| fd.try_clone_to_owned());
         let sockets = sockets.collect::<std::io::Result<Vec<_>>>()?;
         let epoch = Instant::now() - Duration::from_nanos(nic.device.now());
         let (waiting, polled, is_napping) = Default::default();
-        let shared =
-            &*Box::leak(Box::new(Self { nic: Mutex::new(nic), waiting, polled, is_napping, bell }));
+        let shared = &*Box::leak(Box::new(Self {
+            nic: Mutex::new(nic),
+            waiting,
+            polled,
+            is_napping,
+            bell,
+            owner: std::process::id(),
+        }));
         thread::Builder::new()
             .name("xroce".into())
             .spawn(move || shared.run(epoch, &ear, &sockets))?;
@@ -99,14 +108,16 @@ impl Shared {
     }
 
     fn run(&self, epoch: Instant, ear: &Socket, sockets: &[OwnedFd]) -> Option<()> {
-        let all = [ear.as_fd()].into_iter().chain(sockets.iter().map(AsFd::as_fd));
-        let mut all = Vec::from_iter(all.map(|fd| PollFd::new(fd, PollFlags::POLLIN)));
-        let sleep = |on: &mut [PollFd<'_>], time: Nanos| {
-            let _ = ppoll(on, Some(Duration::from_nanos(time).into()), None);
-            if on[0].any() == Some(true) {
+        let others = [ear.as_fd(), sockets[0].as_fd()];
+        let sleep = |on_sockets: bool, time: Nanos| {
+            let (links, others) =
+                if on_sockets { (&sockets[1..], &others[..]) } else { (&[][..], &others[..1]) };
+            let readable =
+                sleep_on(links.iter().map(AsFd::as_fd), others, Duration::from_nanos(time));
+            if readable[0] {
                 let _ = ear.recv(&mut [MaybeUninit::uninit(); 64]);
             }
-            on.get(1).and_then(PollFd::any) == Some(true)
+            readable.get(1) == Some(&true)
         };
         let (mut last_packet, mut last_look, mut kernel_changed) = (0, 0, false);
         loop {
@@ -115,7 +126,7 @@ impl Shared {
             self.is_napping.store(true, SeqCst);
             let polled = self.polled.load(SeqCst);
             if polled > 0 && now < polled + POLLING && now < last_look + SLEEP {
-                sleep(&mut all[..1], NAP);
+                sleep(false, NAP);
                 continue;
             }
             self.is_napping.store(false, SeqCst);
@@ -141,7 +152,7 @@ impl Shared {
                 let alarm = nic.device.deadline(now).clamp(now, now + SLEEP);
                 nic.pace.alarm = alarm;
                 drop(nic);
-                kernel_changed = sleep(&mut all, alarm - now);
+                kernel_changed = sleep(true, alarm - now);
             }
         }
     }

@@ -49,13 +49,20 @@ impl Nic {
             IBV_QPT_UD => QpType::Ud,
             _ => return Err(UNSUPPORTED),
         };
+        match (self.settings.connection, carrier) {
+            (_, QpType::Mrc) => tell(
+                "RC QPs go over MRC, where bytes land in any order: a buffer's last byte does not prove that the rest has arrived",
+            ),
+            (QpType::Mrc, QpType::Rc) => tell(
+                "the connection manager cannot ask for MRC, so its QPs stay RC: leave out -R to spray",
+            ),
+            _ => {}
+        }
         let has = |field: c_uint| wishes.comp_mask & field != 0;
         let known =
             IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS | IBV_QP_INIT_ATTR_CREATE_FLAGS;
-        require(
-            !has(!known) && !(has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && wishes.create_flags != 0),
-            UNSUPPORTED,
-        )?;
+        let has_flags = has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && wishes.create_flags != 0;
+        require(!has(!known) && !has_flags, UNSUPPORTED)?;
         let mut raw = match has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) {
             true => wr::functions(wishes.qp_type, wishes.send_ops_flags)?,
             false => ibv_qp_ex::default(),
@@ -102,6 +109,7 @@ impl Nic {
         let qpn = self.qps.remove(qp)?.qpn;
         self.qp_by_number.remove(&qpn);
         self.forget_events(context, qp);
+        self.device.drop_completions(qpn)?;
         Ok(self.device.destroy_qp(qpn)?)
     }
 }
@@ -120,9 +128,8 @@ pub unsafe extern "C" fn create_ex(
     wishes: *mut ibv_qp_init_attr_ex,
 ) -> *mut ibv_qp {
     // SAFETY: it is the program's struct, or null.
-    pointer(with(|nic| {
-        nic.create_qp(unsafe { wishes.as_mut() }.ok_or(INVALID)?, nic.settings.connection)
-    }))
+    let wishes = unsafe { wishes.as_mut() };
+    pointer(with(|nic| nic.create_qp(wishes.ok_or(INVALID)?, nic.settings.connection)))
 }
 
 #[unsafe(no_mangle)]

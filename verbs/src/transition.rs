@@ -165,6 +165,9 @@ impl Nic {
             _ => Some(Transition::Error),
         };
         transition.map(|transition| self.device.modify_qp(qpn, transition)).transpose()?;
+        if to == IBV_QPS_RESET {
+            self.device.drop_completions(qpn)?;
+        }
         if matches!(to, IBV_QPS_RTR | IBV_QPS_RTS) {
             let mut adjustment = Adjustment::default();
             (adjustment.access, adjustment.qkey) = (Some(access), Some(qkey));

@@ -3,11 +3,12 @@
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 
-use xroce_nic::{Data, Operation, RemoteAddress};
+use xroce_nic::{Data, Operation, QpType, RemoteAddress, limits};
 
 use crate::abi::*;
-use crate::nic::quickly;
+use crate::nic::{Nic, quickly};
 use crate::post::{Work, gather, inline};
+use crate::qp::Qp;
 use crate::sys::*;
 
 enum Payload {
@@ -45,8 +46,8 @@ pub fn functions(qp_type: ibv_qp_type, operations: u64) -> Result<ibv_qp_ex> {
     };
     require(operations & !u64::from(supported) == 0, UNSUPPORTED)?;
     Ok(ibv_qp_ex {
-        wr_start: Some(discard),
-        wr_abort: Some(discard),
+        wr_start: Some(start),
+        wr_abort: Some(end),
         wr_complete: Some(complete),
         wr_send: Some(send),
         wr_send_imm: Some(send_immediate),
@@ -64,18 +65,55 @@ pub fn functions(qp_type: ibv_qp_type, operations: u64) -> Result<ibv_qp_ex> {
     })
 }
 
-extern "C" fn discard(qp: *mut ibv_qp_ex) {
+/// The QP's mutex keeps other threads from its `wr_id` and `wr_flags`, until `end`.
+unsafe extern "C" fn start(qp: *mut ibv_qp_ex) {
+    // SAFETY: the program got this function from one of our QPs, whose mutex starts as zeros.
+    unsafe { libc::pthread_mutex_lock(&raw mut (*qp).qp_base.mutex) };
+}
+
+unsafe extern "C" fn end(qp: *mut ibv_qp_ex) {
     let _ = drafts(|all| {
         all.retain(|draft| draft.qp != qp);
         Ok(())
     });
+    // SAFETY: the program calls this after `start`.
+    unsafe { libc::pthread_mutex_unlock(&raw mut (*qp).qp_base.mutex) };
 }
 
-extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
+impl Draft {
+    /// Finds what the engine would refuse in one request and not in all.
+    fn check(&self, nic: &mut Nic) -> Result {
+        let Qp { carrier, attr: ibv_qp_attr { cap, .. }, .. } = nic.qps.get(self.qp)?.own;
+        let total = |list: &[ibv_sge]| list.iter().map(|sge| sge.length as usize).sum();
+        let (fits, len) = match self.payload.as_ref().map_err(|fault| *fault)? {
+            Payload::One(sge) => (true, sge.length as usize),
+            Payload::List(list) => (list.len() <= cap.max_send_sge as usize, total(list)),
+            Payload::Inline(bytes) => (
+                bytes.len() <= cap.max_inline_data as usize && !self.work.operation.fetches(),
+                bytes.len(),
+            ),
+        };
+        let lengths = match self.work.operation {
+            Operation::FetchAdd { .. } | Operation::CompareSwap { .. } => 8..=8,
+            _ if carrier == QpType::Ud => {
+                nic.ahs.get(self.work.datagram.0).map(|_| 0..=nic.device.mtu().bytes())?
+            }
+            _ => 0..=limits::MAX_MESSAGE,
+        };
+        require(fits && lengths.contains(&len), INVALID)
+    }
+}
+
+/// Posts all of the requests, or none.
+unsafe extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
     let outcome = drafts(|all| {
         let own = || all.iter().filter(|draft| draft.qp == qp);
-        own().find_map(|draft| draft.payload.as_ref().err()).map_or(Ok(()), |fault| Err(*fault))?;
         quickly(|nic| {
+            own().try_for_each(|draft| draft.check(nic))?;
+            require(
+                own().count() <= nic.device.send_room(nic.qps.get(qp)?.own.qpn)?,
+                Fault(libc::ENOMEM),
+            )?;
             let outcome = own().try_for_each(|Draft { work, payload, .. }| {
                 let list = match payload.as_ref().map_err(|fault| *fault)? {
                     Payload::One(sge) => std::slice::from_ref(sge),
@@ -90,7 +128,8 @@ extern "C" fn complete(qp: *mut ibv_qp_ex) -> c_int {
             outcome
         })
     });
-    discard(qp);
+    // SAFETY: as there.
+    unsafe { end(qp) };
     code(outcome)
 }
 
@@ -153,9 +192,8 @@ extern "C" fn set_sge(qp: *mut ibv_qp_ex, lkey: u32, addr: u64, length: u32) {
 
 unsafe extern "C" fn set_sge_list(qp: *mut ibv_qp_ex, count: usize, list: *const ibv_sge) {
     // SAFETY: the program has that many.
-    amend(qp, |draft| {
-        draft.payload = unsafe { array(list, count) }.map(|list| Payload::List(list.into()))
-    });
+    let list = unsafe { array(list, count) };
+    amend(qp, |draft| draft.payload = list.map(|list| Payload::List(list.into())));
 }
 
 unsafe extern "C" fn set_inline(qp: *mut ibv_qp_ex, addr: *mut c_void, length: usize) {

@@ -11,7 +11,7 @@ use super::{Handle, space};
 use crate::abi::*;
 use crate::ah::{self, gid};
 use crate::device::{DEFAULT_PKEY, PORT};
-use crate::nic::{Nic, with};
+use crate::nic::{Nic, with, without_signals};
 use crate::sys::*;
 
 /// A socket address of the program's. Null and an unspecified family are none.
@@ -84,6 +84,7 @@ impl Nic {
         require(object.own.source.is_none(), INVALID)
             .and(require(is_ours, Fault(libc::EADDRNOTAVAIL)))?;
         let port = object.own.port.insert(CmPort::claim(space(object), wanted.port())?).number;
+        object.own.is_local_only = wanted.ip().to_canonical().is_loopback();
         self.place(id, (address, port).into(), None)
     }
 
@@ -109,12 +110,14 @@ impl Nic {
     }
 }
 
-/// This waits for ARP itself, and so the event is there when it returns.
+/// A thread of its own waits for ARP, so that a dead peer holds up no event loop.
 pub fn resolve(id: Handle, source: Option<SocketAddr>, wanted: SocketAddr) -> Result {
-    const EPHEMERAL: u16 = 0xc000;
-    let (source, destination) = with(|nic| {
+    with(|nic| {
         let own = &nic.cm.ids.get(id)?.own;
-        require(own.destination.is_none() && own.connection.is_none(), INVALID)?;
+        require(
+            own.destination.is_none() && own.connection.is_none() && own.search.is_none(),
+            INVALID,
+        )?;
         if let Some(source) = source.filter(|_| own.source.is_none()) {
             nic.bind(id, source)?;
         }
@@ -122,21 +125,37 @@ pub fn resolve(id: Handle, source: Option<SocketAddr>, wanted: SocketAddr) -> Re
             true => nic.device.gids().first(wanted.is_ipv6())?,
             false => nic.on_device(wanted.ip())?,
         };
-        Ok((nic.cm.ids.get(id)?.own.source, destination))
-    })?;
-    let resolved =
-        ah::resolve(source.map(|it| it.ip()).filter(|it| !it.is_unspecified()), destination);
-    with(|nic| match resolved {
-        Ok(address) => {
-            // Nothing is ever sent to this port, so it need not be claimed.
-            nic.cm.next_port = nic.cm.next_port.wrapping_add(1) | EPHEMERAL;
-            let port = source.map_or(nic.cm.next_port, |it| it.port());
-            nic.place(id, (address, port).into(), Some((destination, wanted.port()).into()))?;
-            nic.announce(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0)
-        }
-        Err(Fault(code)) => nic.announce(id, RDMA_CM_EVENT_ADDR_ERROR, -code),
+        nic.cm.searches += 1;
+        let (own, number, address) =
+            (&mut nic.cm.ids.get(id)?.own, nic.cm.searches, id.expose_provenance());
+        let (source, destination) = (own.source, (destination, wanted.port()).into());
+        let body = move || {
+            search((std::ptr::with_exposed_provenance_mut(address), number), source, destination)
+        };
+        without_signals(|| Ok(std::thread::Builder::new().spawn(body)?))?;
+        own.search = Some(number);
+        Ok(())
     })?;
     complete(id)
+}
+
+fn search(
+    (id, number): (Handle, u64),
+    source: Option<SocketAddr>,
+    destination: SocketAddr,
+) -> Result {
+    const EPHEMERAL: u16 = 0xc000;
+    let found =
+        ah::resolve(source.map(|it| it.ip()).filter(|it| !it.is_unspecified()), destination.ip());
+    // Nothing is ever sent to this port, so it need not be claimed.
+    let port = source.map_or(number as u16 | EPHEMERAL, |it| it.port());
+    with(|nic| {
+        nic.cm.ids.get(id)?.own.search.take_if(|own| *own == number).ok_or(INVALID)?;
+        match found.and_then(|address| nic.place(id, (address, port).into(), Some(destination))) {
+            Ok(()) => nic.announce(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0),
+            Err(Fault(code)) => nic.announce(id, RDMA_CM_EVENT_ADDR_ERROR, -code),
+        }
+    })
 }
 
 pub fn resolve_route(id: Handle) -> Result {

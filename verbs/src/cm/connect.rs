@@ -16,6 +16,9 @@ use crate::sys::*;
 use crate::{ah, transition};
 
 const BACKLOG: usize = 1024;
+/// Programs such as perftest connect while their server is only about to listen. Hardware is slow
+/// enough to hide that.
+const SERVER_START: u64 = 1_000_000_000;
 /// In a count of READs: as many as the device has.
 const ANY: u8 = 0xff;
 /// 0.64 ms. Linux asks for 655 ms, which makes one late receive look like a hang.
@@ -162,6 +165,7 @@ impl Nic {
             (path.network().traffic_class, self.settings.pcp.unwrap_or(0));
         terms.flow_label = Flow::between(offer.qpn, Qpn::new(ends.0.port().into())).label;
         let connection = self.device.cm().connect(path, terms, offer)?;
+        self.device.cm().insist(connection, SERVER_START)?;
         self.attach(id, connection)
     }
 

@@ -56,7 +56,9 @@ impl Nic {
         let is_excluded = parent.own.is_ipv6_only
             && terms.source.is_ipv4()
             && parent.own.source.is_some_and(|it| it.is_ipv6());
-        let refusal = if is_excluded {
+        let is_stranger =
+            parent.own.is_local_only && self.device.gids().index_of(terms.source.ip()).is_none();
+        let refusal = if is_excluded || is_stranger {
             Some(reason::NO_LISTENER)
         } else {
             (terms.mtu > self.device.mtu()).then_some(reason::MTU)

@@ -35,8 +35,8 @@ pub struct Cm {
     time_waits: VecDeque<(Nanos, CmId)>,
     /// The context and the domain that all ids share.
     home: Option<(*mut ibv_context, *mut ibv_pd)>,
-    /// For ids that connect without a port of their own.
-    next_port: u16,
+    /// How many ids have searched for a peer.
+    searches: u64,
 }
 
 #[derive(Default)]
@@ -53,6 +53,10 @@ struct Id {
     tos: u8,
     ack_timeout: Option<u8>,
     is_ipv6_only: bool,
+    /// It was bound to localhost, and so takes no request from another host.
+    is_local_only: bool,
+    /// Tells the search for its peer from that of an earlier id at the same address.
+    search: Option<u64>,
     /// What a listener from `rdma_create_ep` makes each request's QP of.
     qp_wishes: Option<ibv_qp_init_attr>,
 }

@@ -73,26 +73,21 @@ pub fn request(
     (terms, offer): (CmTerms, &CmOffer),
     mut check: impl FnMut() -> Result<()>,
 ) -> Result<CmId> {
-    const SIDR_UNSUPPORTED: u16 = 1;
+    const SIDR_NO_LISTENER: u16 = reason::SIDR_NO_LISTENER as u16;
     let (host, port) = (terms.destination.ip(), terms.destination.port());
     let mut config = PathConfig::between(CM_QP, CM_QP, host);
     (config.source, config.traffic_class, config.pcp) =
         (Some(terms.source.ip()), terms.traffic_class, terms.service_level);
-    let (path, start) = (device.path(&config)?, Instant::now());
-    let mut id = device.cm().connect(path, terms, offer.clone())?;
+    let path = device.path(&config)?;
+    let id = device.cm().connect(path, terms, offer.clone())?;
+    device.cm().insist(id, tcp::SERVER_START.as_nanos() as u64)?;
     loop {
         match next_event(device, &mut check)? {
             (other, _) if other != id => {}
             (_, CmEvent::Replied | CmEvent::Established) => return Ok(id),
-            (_, CmEvent::Rejected(reason::NO_LISTENER | SIDR_UNSUPPORTED, _)) => {
-                ensure!(
-                    start.elapsed() < tcp::SERVER_START,
-                    "nothing at {host} listens on the connection manager's port {port}: start the server first, with the same -R or -z"
-                );
-                device.cm().destroy(id);
-                thread::sleep(Duration::from_millis(20));
-                id = device.cm().connect(path, terms, offer.clone())?;
-            }
+            (_, CmEvent::Rejected(reason::NO_LISTENER | SIDR_NO_LISTENER, _)) => bail!(
+                "nothing at {host} listens on the connection manager's port {port}: start the server first, with the same -R or -z"
+            ),
             (_, CmEvent::Rejected(reason::MTU, _)) => {
                 bail!("{host} refuses a RoCE MTU of {}: give a smaller one with -m", terms.mtu)
             }
