@@ -143,6 +143,11 @@ impl Filter {
         Ok(())
     }
 
+    /// Takes the filter off its interface.
+    pub fn detach(&mut self) {
+        self.link = None;
+    }
+
     /// Has the kernel run the filter on `frame`, as if from queue 0, and says whether it took it.
     pub fn takes(&self, frame: &[u8]) -> io::Result<bool> {
         const XDP_REDIRECT: u32 = 4;

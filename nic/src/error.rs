@@ -44,6 +44,17 @@ pub enum Error {
     /// The interface has receive queues that it did not have when it was opened.
     #[error("{0} has been given more queues, which xroce does not hear: start it again")]
     MoreQueues(String),
+    /// The interface does not take the frames that wait for it.
+    #[error(
+        "{interface} does not send: {frames} frames never left this host. Its queue may be paused for good, \
+         or its driver may hang: see the pause counters in `xroce dcbx -d {interface}`, and `dmesg`"
+    )]
+    Stuck {
+        /// The interface.
+        interface: String,
+        /// How many wait.
+        frames: u64,
+    },
     /// The interface's MTU is lower than when it was opened.
     #[error(
         "the MTU of {interface} was lowered to {now} in mid-run: start again, or restore it with `ip link set {interface} mtu {before}`"

@@ -38,6 +38,8 @@
 mod capture;
 mod datapath;
 mod device;
+#[doc(hidden)]
+pub mod drivers;
 mod engine;
 mod error;
 pub mod host;
@@ -70,7 +72,7 @@ pub use xroce_transport::{
 // The command, the switch and the checks build on these, which are no API.
 #[doc(hidden)]
 pub use {
-    device::LinkHints,
+    device::{Audit, LinkHints},
     promiscuous::Promiscuous,
     xroce_transport::{Arbiter, LldpAgent, LldpIdentity, Pacer, PauseReceiver, PauseSender, units},
 };

@@ -3,6 +3,7 @@
 use xroce_ebpf::Selector;
 
 use crate::datapath::{Opened, Steering, Target};
+use crate::drivers::NicState;
 use crate::host::claims::{self, Claim};
 use crate::host::{Driver, Interface};
 use crate::link::{Link, packet};
@@ -43,7 +44,7 @@ impl Promiscuous {
             busy_poll: false,
             gids: &[],
             mtu,
-            queues: None,
+            state: &NicState::read(&interface, &interface, &driver),
         };
         let Opened { mut links, steering, info } = target.open(datapath)?;
         let _mode = packet::promiscuous(interface.index)

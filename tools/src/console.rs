@@ -18,6 +18,13 @@ pub const FORMAT_VERSION: u32 = 1;
 #[error("{0}")]
 pub struct Usage(pub String);
 
+impl Usage {
+    /// An error with all of its causes.
+    pub fn of(error: impl Display) -> Self {
+        Self(format!("{error:#}"))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Console {
     Terminal,

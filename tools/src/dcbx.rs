@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
+use xroce_nic::drivers::NicState;
 use xroce_nic::host::{Dcb, DcbSettings, Dcbx, Driver, HardwarePauses, Interface, LldpPort};
 use xroce_nic::wire::lldp::{App, Ets, Lldp, PfcConfig};
 use xroce_nic::{DeviceConfig, Nanos, Priorities, PriorityMap, Qos, Weights};
@@ -124,7 +125,7 @@ pub fn flatten(name: &str, value: &Value) -> Vec<(String, String)> {
 
 pub fn host_json(interface: &Interface, driver: &Driver, dcb: Option<&Dcb>) -> Value {
     let of = |end: &DcbSettings| settings_json(end.pfc, end.ets, &end.apps);
-    let pauses = HardwarePauses::of(&interface.name, &driver.name);
+    let pauses = HardwarePauses::of(&interface.name, driver);
     let names = pauses.priorities[0]
         .named()
         .into_iter()
@@ -169,14 +170,11 @@ fn print(flags: &Flags, sections: [(&str, &str, Value); 3]) -> Result<()> {
 }
 
 fn silence(name: &str, driver: &Driver) -> String {
-    let fix = match &*driver.name {
-        "i40e" => format!(
-            "If the NIC's firmware takes it, use `ethtool --set-priv-flags {name} disable-fw-lldp on`"
-        ),
-        "ice" => format!(
-            "If the NIC's firmware takes it, use `ethtool --set-priv-flags {name} fw-lldp-agent off`"
-        ),
-        _ => "A Linux bridge in between drops it".into(),
+    let fix = match driver.facts().dcb.and_then(|dcb| dcb.firmware_lldp) {
+        Some(flag) => {
+            format!("If the NIC's firmware takes it, use `{}`", flag.command(name).join(" "))
+        }
+        None => "A Linux bridge in between drops it".into(),
     };
     format!(
         "no LLDP came on {name}: turn it on at the switch port, or try --advertise or a longer --wait. {fix}"
@@ -198,7 +196,8 @@ pub fn run(flags: &Flags) -> Result<()> {
             "the firmware of {name} decides its settings: give them to the host with `dcb dcbx set dev {name} host ieee`"
         );
     }
-    let mut own: Qos = DeviceConfig::new(name).port_config(&interface, &driver, dcb.as_ref()).qos;
+    let state = NicState::read(&interface, &interface, &driver);
+    let mut own: Qos = DeviceConfig::new(name).port_config(&interface, &driver, &state).qos;
     (own.pfc, own.weights) = (flags.pfc.unwrap_or(own.pfc), flags.weights.unwrap_or(own.weights));
     own.map = flags.priority_map.clone().unwrap_or(own.map);
     let speaks = flags.advertise || flags.stay;

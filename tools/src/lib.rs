@@ -14,6 +14,7 @@ mod manual;
 mod output;
 mod paths;
 mod perftest;
+mod plan_flags;
 mod plot;
 mod progress;
 mod routing;

@@ -125,6 +125,8 @@ counters! {
         HostRxNoBuffer "host_rx_no_buffer" "No free buffer, or a frame too long for one",
         HostRxNicMissed "host_rx_nic_missed" "The NIC had no room, for this or any other traffic",
         HostTxDropped "host_tx_dropped" "The kernel or the driver refused a frame",
+        HostTxNicDropped "host_tx_nic_dropped" "The NIC dropped a frame on the way out, of this or any other traffic",
+        HostTxUnsent "host_tx_unsent" "Frames that still waited for the driver when the run ended",
     }
     Error {
         ReqCqeError "req_cqe_error" "Send completions with an error",

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::ptr::null_mut;
 use std::sync::LazyLock;
 
-use xroce_nic::{Counter, Gid, MAX_CQ_DEPTH, MAX_QPS, Mtu, limits};
+use xroce_nic::{Counter, Engine, Gid, MAX_CQ_DEPTH, MAX_QPS, Mtu, limits};
 
 use crate::abi::*;
 use crate::nic::{Nic, with};
@@ -227,7 +227,7 @@ impl Nic {
             gid_tbl_len: GID_TABLE as _,
             port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
             max_msg_sz: limits::MAX_MESSAGE as _,
-            qkey_viol_cntr: self.device.counters()[Counter::DropBadQkey] as _,
+            qkey_viol_cntr: Engine::counters(&self.device)[Counter::DropBadQkey] as _,
             pkey_tbl_len: 1,
             max_vl_num: 1,
             active_width,

@@ -4,14 +4,17 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
+use xroce_nic::drivers::NicState;
 use xroce_nic::host::DcbSettings;
+use xroce_nic::link::BATCH;
+use xroce_nic::wire::MAX_FRAME;
 use xroce_nic::wire::lldp::{App, Lldp, Selector};
-use xroce_nic::{Nanos, PortConfig, Priorities, PriorityMap};
+use xroce_nic::{Datapath, Nanos, PortConfig, Priorities, PriorityMap};
 
 use crate::trial::{Reading, Trial};
 
 /// Changes with any type that crosses between them.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// An agent's first line. Its form never changes.
@@ -123,7 +126,11 @@ pub struct HostInfo {
     pub hardware_pausing: bool,
     /// Whether it would notice a pause frame, if that is known.
     pub counts_pauses: Option<bool>,
-    /// How many nanoseconds its pause counters may lag.
+    /// The priorities whose pauses it would not notice even so.
+    pub uncounted: Vec<usize>,
+    /// Whether it would not notice 802.3x pauses.
+    pub misses_link_pauses: bool,
+    /// How many nanoseconds its NIC's counters may lag.
     pub counter_lag_ns: Nanos,
     /// The bytes that it may send after a pause that hardware would not.
     pub overrun_bytes: u64,
@@ -137,6 +144,8 @@ pub struct HostInfo {
     pub configured: bool,
     /// The transmit queue of each priority. Those that share one wait for each other.
     pub queues: [u32; 8],
+    /// The priorities that its datapath sends in another traffic class than their own.
+    pub unreached: Vec<usize>,
     /// What may get in the way, each with its fix.
     pub warnings: Vec<String>,
     /// The text of a path profile that its lab has for it.
@@ -155,6 +164,47 @@ impl HostInfo {
             queues: std::array::from_fn(|priority| priority as u32),
             ..Self::default()
         }
+    }
+
+    /// What follows from its port's settings, its NIC's, and its datapath. `tx_ring` is how many frames
+    /// the NIC may have been given before a pause that xroce obeys itself.
+    pub(crate) fn of_nic(
+        port: &PortConfig,
+        nic: &NicState,
+        datapath: Datapath,
+        tx_ring: usize,
+    ) -> Self {
+        let (facts, lanes) = (nic.facts, nic.lanes(datapath));
+        let common = Self {
+            driver: facts.name.into(),
+            datapath: datapath.name().into(),
+            counter_lag_ns: facts.counter_lag,
+            sends_pauses: facts.sends_pauses,
+            ..Self::of_port(port)
+        };
+        if facts.is_virtual() {
+            // A hypervisor may keep pause frames from its guests, either way.
+            let counts_pauses = facts.sends_pauses;
+            return Self {
+                counts_pauses,
+                overrun_bytes: ((BATCH + tx_ring) * MAX_FRAME) as u64,
+                ..common
+            };
+        }
+        Self {
+            counts_pauses: Some(facts.pauses.pfc.is_some()),
+            uncounted: (!nic.counted_priorities()).iter().collect(),
+            misses_link_pauses: !nic.counts_link_pauses(),
+            queues: lanes.map_or([0; 8], |lanes| lanes.queues()),
+            unreached: lanes.iter().flat_map(|lanes| lanes.unreached.iter()).collect(),
+            ..common
+        }
+    }
+
+    /// Whether a pause of this priority would surely show. A NIC may count only what it obeys.
+    pub(crate) fn shows_pauses_on(&self, priority: usize) -> bool {
+        !self.hardware_pausing
+            || self.lossless().has(priority) && !self.uncounted.contains(&priority)
     }
 
     pub(crate) fn lossless(&self) -> Priorities {

@@ -38,7 +38,7 @@ impl fmt::Display for Verdict {
     }
 }
 
-/// Where data packets ended. The last five add up to the first.
+/// Where data packets ended. The last six add up to the first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -49,12 +49,26 @@ pub struct Packets {
     pub received: u64,
     /// Arrived without their payload.
     pub trimmed: u64,
-    /// Refused by the sender's kernel or driver.
+    /// Refused by the sender's kernel, driver or NIC, or still waiting for them.
     pub lost_at_sender: u64,
-    /// Counted by neither host.
+    /// Lost where the hosts' counters rule the hosts out.
     pub lost_in_fabric: u64,
     /// Dropped by the receiver's NIC or socket.
     pub lost_at_receiver: u64,
+    /// Lost in the fabric or in a host: their counters cannot tell.
+    pub lost_unplaced: u64,
+}
+
+impl Packets {
+    /// The lost packets that no host has counted as its own.
+    pub(crate) fn uncounted(&self) -> u64 {
+        self.lost_in_fabric + self.lost_unplaced
+    }
+
+    /// Whether most of those may be a host's after all.
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.lost_unplaced > 0 && self.lost_unplaced >= self.lost_in_fabric
+    }
 }
 
 impl AddAssign for Packets {
@@ -65,6 +79,7 @@ impl AddAssign for Packets {
         self.lost_at_sender += more.lost_at_sender;
         self.lost_in_fabric += more.lost_in_fabric;
         self.lost_at_receiver += more.lost_at_receiver;
+        self.lost_unplaced += more.lost_unplaced;
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use xroce_nic::{NEVER, Nanos, Priorities, Rate};
+use xroce_nic::{Audit, NEVER, Nanos, Priorities, Rate};
 
 /// A time that may be before the start.
 pub type Time = i64;
@@ -214,9 +214,11 @@ pub struct Held {
 pub struct Reading {
     /// By the index of each stream that it has an end of.
     pub tallies: BTreeMap<usize, Tally>,
-    /// The frames that it lost itself.
+    /// The frames that it lost itself, or never sent.
     pub tx_dropped: u64,
     pub rx_dropped: u64,
+    /// What those two do not show.
+    pub audit: Audit,
     /// The pause frames that it sent because its receive ring was filling.
     pub pushed_back: u64,
     pub pauses: Pauses,
@@ -234,5 +236,15 @@ impl Reading {
     /// Whether it failed to keep up with what arrived.
     pub fn is_starved(&self) -> bool {
         self.rx_dropped + self.pushed_back > 0
+    }
+
+    /// Why it may have lost more of what arrived than it counted, if it may.
+    pub fn receiving_doubt(&self) -> Option<&str> {
+        self.reset().or(self.audit.blind.as_deref())
+    }
+
+    /// Says so if its rings were emptied during the trial.
+    pub fn reset(&self) -> Option<&'static str> {
+        (self.audit.resets > 0).then_some("its link went down, or its rings were made anew")
     }
 }

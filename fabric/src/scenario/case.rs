@@ -174,6 +174,11 @@ impl Case {
         self.faults.values().flatten().any(|fault| fault.from > 0)
     }
 
+    /// The priorities that its hosts have.
+    pub fn host_qos(&self) -> &xroce_nic::Qos {
+        &self.nic.port.qos
+    }
+
     /// The host of this name, counted from 0, and the address that it uses on the first plane.
     pub fn host(&self, name: &str) -> Option<(usize, IpAddr)> {
         let Member::Host(host) = self.topology.find(name)? else { return None };

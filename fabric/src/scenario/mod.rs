@@ -68,6 +68,7 @@ built_in!(
     "pfc-storm",
     "link-faults",
     "switch-faults",
+    "sonic",
     "three-tier",
     "mrc-fat-tree",
     "mrc-live",

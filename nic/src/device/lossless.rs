@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use xroce_transport::wire::lldp::App;
 use xroce_transport::{Priorities, PriorityMap, Qos, Rate};
 
 use super::DeviceConfig;
 use crate::PortConfig;
-use crate::host::{Dcb, Driver, Interface};
+use crate::drivers::NicState;
+use crate::host::{Driver, Interface};
 
 /// Who obeys and sends pause frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,7 +67,8 @@ impl LinkHints {
 
 impl DeviceConfig {
     /// The settings that it gives a port: its own, or else the lab's, or else the NIC's own.
-    pub fn port_config(&self, port: &Interface, driver: &Driver, dcb: Option<&Dcb>) -> PortConfig {
+    #[doc(hidden)]
+    pub fn port_config(&self, port: &Interface, driver: &Driver, state: &NicState) -> PortConfig {
         let hints = LinkHints::parse(&port.alias);
         let mut settings = PortConfig {
             software_pause: driver.is_virtual(),
@@ -79,14 +80,7 @@ impl DeviceConfig {
         settings.rate = given.unwrap_or(driver.rate());
 
         let qos = &mut settings.qos;
-        if !driver.is_virtual() {
-            qos.pfc = dcb.and_then(|dcb| dcb.own.pfc).map_or(Priorities::NONE, |pfc| pfc.enabled);
-        }
-        if let Some(own) = dcb.map(|dcb| &dcb.own) {
-            // A NIC without DSCP entries goes by the tag.
-            qos.map = App::apply(&own.apps, &PriorityMap::pcp());
-            qos.weights = own.ets.map_or(qos.weights, Into::into);
-        }
+        state.apply_to(qos);
         if let Some(map) = self.priority_map.clone().or(hints.priority_map) {
             qos.map = map;
         }
@@ -99,9 +93,10 @@ impl DeviceConfig {
 
 #[cfg(test)]
 mod tests {
-    use xroce_transport::wire::lldp::{PfcConfig, Selector};
+    use xroce_transport::wire::lldp::{App, PfcConfig, Selector};
 
     use super::*;
+    use crate::host::Dcb;
 
     #[test]
     fn a_physical_nic_keeps_its_own_pfc_and_a_lab_gives_defaults() {
@@ -116,12 +111,23 @@ mod tests {
         dcb.own.apps = vec![App { selector: Selector::Dscp, protocol: 26, priority: 3 }];
         let mut config = DeviceConfig::new("eth1");
         config.pfc = Some(Priorities(0x20));
-        let physical = config.port_config(&Interface::default(), &driver("ice"), Some(&dcb));
+        let state =
+            |name: &str, dcb| NicState { dcb, ..NicState::new(driver(name).facts(), "eth1") };
+        let port = |name: &str| {
+            config.port_config(
+                &Interface::default(),
+                &driver(name),
+                &state(name, Some(dcb.clone())),
+            )
+        };
+        let physical = port("i40e");
         assert_eq!(
             (physical.software_pause, physical.paced, physical.rate),
             (false, false, Rate::from_gbps(25.0))
         );
         assert_eq!((physical.qos.pfc.0, &physical.qos.map.table()[25..27]), (0x08, &[0, 3][..]));
+        // An E810 keeps DSCP >> 3 for the DSCPs that have no entry.
+        assert_eq!(port("ice").qos.map, PriorityMap::shift());
 
         let mut lab =
             PortConfig { rate: Rate::from_gbps(0.1), paced: true, ..PortConfig::default() };
@@ -129,6 +135,7 @@ mod tests {
         let interface =
             Interface { alias: LinkHints::alias(&lab, "h1.toml"), ..Interface::default() };
         lab.qos.pfc = Priorities(0x20);
-        assert_eq!(config.port_config(&interface, &driver("virtio_net"), None), lab);
+        let virtio = state("virtio_net", None);
+        assert_eq!(config.port_config(&interface, &driver("virtio_net"), &virtio), lab);
     }
 }

@@ -1,5 +1,6 @@
 //! An engine on a real interface, with the real clock.
 
+mod audit;
 mod config;
 mod lossless;
 mod open;
@@ -15,11 +16,13 @@ use socket2::Socket;
 use xroce_transport::wire::{Network, ROCE_PORT, Tunnel, UsidPath, Vlan};
 use xroce_transport::{Completion, CqId, Gid, MAX_PLANES, Mac, Mtu, Nanos, Path, PortId};
 
+pub use audit::Audit;
 pub use config::{DeviceConfig, PathConfig};
 pub use lossless::{LinkHints, Pausing};
 pub use open::MAX_THREADS;
 pub use plane::Plane;
 
+use crate::datapath::rings;
 use crate::host::claims::Claim;
 use crate::host::netlink::Monitor;
 use crate::host::{Driver, GidTable, Interface, NextHop, ports};
@@ -72,7 +75,9 @@ impl Device {
     #[cold]
     fn look_around(&mut self) {
         self.watch();
+        let now = self.now();
         for plane in &mut self.planes {
+            plane.announce(now);
             plane.follow_switch(&mut self.engine);
             plane.claim_endpoint(&mut self.engine);
         }
@@ -134,7 +139,24 @@ impl Device {
             .map(|path| usize::from(path.port().0))
             .map_or(0..self.planes.len(), |port| port..port + 1);
         // The other half is for ACKs, and for the READ that may overshoot a window.
-        (self.links[ports].iter().map(Link::capacity).min().unwrap_or(0) / 2) as u32
+        (ports.map(|port| self.capacity(port)).min().unwrap_or(0) / 2) as u32
+    }
+
+    /// The frames that can arrive on a port before any must be taken.
+    fn capacity(&self, port: usize) -> usize {
+        /// Fewer would not keep a thread busy.
+        const LEAST_SHARE: usize = 64;
+        let plane = self.planes.get(port);
+        let hardware = plane.and_then(|it| rings::frames_in_hardware(it.driver(), it.port.mtu));
+        // RSS may put the flows of all threads on one queue.
+        let share = hardware.map_or(usize::MAX, |frames| (frames / self.threads).max(LEAST_SHARE));
+        self.links[port].capacity().min(share)
+    }
+
+    /// Says, with the fix, if peers may send its packets to another interface of this host.
+    #[doc(hidden)]
+    pub fn arp_conflict(&self) -> Option<String> {
+        self.planes.iter().find_map(|plane| plane.interface().arp_conflict())
     }
 
     /// Says how to free UDP port 4791, if a NIC's own RoCE engine keeps it.
@@ -160,7 +182,12 @@ impl Device {
     /// Why a connection may have fallen silent, if the cause is on this host: what
     /// [`check`](Self::check) finds, an address that has gone, or an MTU that has shrunk.
     pub fn diagnose(&self) -> Option<Error> {
-        self.check().err().or_else(|| self.planes.iter().find_map(Plane::harmful_change))
+        let change = || self.planes.iter().find_map(Plane::harmful_change);
+        match self.check() {
+            // Many drivers reset the link for such a change.
+            Err(no_carrier @ Error::NoCarrier(_)) => change().or(Some(no_carrier)),
+            checked => checked.err().or_else(change),
+        }
     }
 
     /// The address that the kernel would use toward `destination` on its interface.

@@ -106,6 +106,7 @@ impl Device {
                 std::thread::sleep(Duration::from_millis(50));
             }
             plane.check()?;
+            plane.start_counting();
             dcbx.map_or(Ok(()), |mode| plane.start_lldp(mode, &self.engine))?;
             plane.follow_switch(&mut self.engine);
         }

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use xroce_ebpf::Selector;
 use xroce_transport::wire::{MRC_PORT, ROCE_PORT};
-use xroce_transport::{Gid, Mac, Mtu, PortId, Qos};
+use xroce_transport::{Gid, Mac, Mtu, Nanos, PortId, Qos};
 
 use super::{DeviceConfig, LOOPBACK_INDEX, LOOPBACK_MAC};
 use crate::datapath::{Opened, Steering, Target, for_block, packet_error};
+use crate::drivers::NicState;
 use crate::host::claims::{self, Claim};
-use crate::host::{Dcb, Dcbx, Driver, GidTable, HardwarePauses, Interface, LldpPort, NextHop};
-use crate::host::{Routes, classes};
+use crate::host::{Dcbx, Driver, GidTable, HardwarePauses, Interface, LldpPort, NextHop};
+use crate::host::{NicDrops, Routes, arp::Announcer};
 use crate::link::packet::PacketLink;
 use crate::link::wire::Wire;
 use crate::{Datapath, DatapathInfo, Engine, Error, PortConfig};
@@ -40,9 +41,19 @@ pub struct Plane {
     pub(super) lldp: Option<LldpPort>,
     /// What that agent has settled on, for the whole set.
     agreed: Arc<Mutex<Option<Qos>>>,
-    pub(super) pauses_at_start: HardwarePauses,
+    pub(super) at_start: Baseline,
+    /// The first device of a set has it, if another interface answers ARP for this one.
+    announcer: Option<Announcer>,
     /// The right to answer endpoint operations here.
     answering: Option<Claim>,
+}
+
+/// What a NIC had counted when the device was ready.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Baseline {
+    pub pauses: HardwarePauses,
+    pub drops: NicDrops,
+    pub carrier_changes: u32,
 }
 
 /// The frames of QPs in a block, on a VLAN.
@@ -75,7 +86,8 @@ impl Plane {
         // A VLAN device whose parent is in another namespace adds and removes its tag itself.
         let vlan = interface.vlan.filter(|_| port.index != interface.index);
         let selector = selector(config, vlan, blocks[0]);
-        let (driver, dcb, own) = (Driver::of(&port.name), Dcb::of(&port.name), gids.gids());
+        let (driver, own) = (Driver::of(&port.name), gids.gids());
+        let state = NicState::read(&interface, &port, &driver);
         let target = Target {
             port: &port,
             driver: &driver,
@@ -84,17 +96,17 @@ impl Plane {
             busy_poll: config.busy_poll,
             gids: &own,
             mtu,
-            queues: classes::queues(&port, dcb.as_ref()),
+            state: &state,
         };
         let Opened { links, mut steering, info } = target.open(config.datapath)?;
-        let mut settings = config.port_config(&port, &driver, dcb.as_ref());
+        let mut settings = config.port_config(&port, &driver, &state);
         settings.share = 1.0 / engines.len() as f64;
         let holders: Arc<[_]> = engines.iter().map(|_| AtomicU8::new(0)).collect();
         if let Selector::Roce { other_port, .. } = selector {
             settings.other_udp_port = other_port;
         }
-        let (pauses_at_start, agreed) =
-            (HardwarePauses::of(&port.name, &driver.name), Arc::default());
+        let agreed = Arc::default();
+        let mut announcer = Announcer::if_needed(&interface);
 
         let attach = |(thread, (mut link, engine)): (usize, (Wire, &mut Engine))| {
             let pauses = driver.is_virtual().then(|| PacketLink::for_pauses(port.index));
@@ -118,12 +130,30 @@ impl Plane {
                 hops: HashMap::new(),
                 lldp: None,
                 agreed: Arc::clone(&agreed),
-                pauses_at_start,
+                at_start: Baseline::default(),
+                announcer: announcer.take(),
                 answering: None,
             };
             Ok((plane, link))
         };
         links.into_iter().zip(engines).enumerate().map(attach).collect()
+    }
+
+    /// Notes what its NIC has counted so far, after any reset that attaching has brought.
+    pub(super) fn start_counting(&mut self) {
+        let Ok(port) = Interface::with_index(self.port.index) else { return };
+        self.at_start = Baseline {
+            pauses: HardwarePauses::of(&port.name, &self.driver),
+            drops: NicDrops::of(&port, &self.driver),
+            carrier_changes: port.carrier_changes,
+        };
+    }
+
+    /// Tells the neighbours where its addresses are, if that is needed and due.
+    pub(super) fn announce(&mut self, now: Nanos) {
+        if let Some(announcer) = &mut self.announcer {
+            announcer.poll(now, self.interface.mac, &self.gids);
+        }
     }
 
     /// The interface that it was opened on.
@@ -238,6 +268,10 @@ impl Plane {
             return Err(Error::Down("lo".into()));
         }
         self.hops.insert((source, destination), hop);
+        // The peer has probably just asked for our address too.
+        if let Some(announcer) = &self.announcer {
+            announcer.announce(self.interface.mac, &self.gids);
+        }
         Ok(hop)
     }
 

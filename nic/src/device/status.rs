@@ -5,7 +5,7 @@ use std::time::Duration;
 use xroce_transport::{Counter, Counters, DcqcnParams};
 
 use super::{Device, Pausing, Plane};
-use crate::host::{HardwarePauses, Interface, LldpPort};
+use crate::host::{HardwarePauses, Interface, LldpPort, NicDrops};
 use crate::link::Link;
 use crate::stat::{Part, Snapshot};
 use crate::{PortConfig, PriorityCounters, QpStatus};
@@ -37,9 +37,11 @@ impl Device {
             counters.clear(Counter::RxPauseFrames);
             return counters;
         }
-        for before in self.planes.iter().map(|plane| &plane.port) {
-            let missed = Interface::with_index(before.index).map_or(0, |port| port.missed);
-            counters.add(Counter::HostRxNicMissed, missed.saturating_sub(before.missed));
+        for plane in &self.planes {
+            let Ok(port) = Interface::with_index(plane.port.index) else { continue };
+            let (now, before) = (NicDrops::of(&port, plane.driver()), &plane.at_start.drops);
+            counters.add(Counter::HostRxNicMissed, now.rx.saturating_sub(before.rx));
+            counters.add(Counter::HostTxNicDropped, now.tx.saturating_sub(before.tx));
         }
         counters
     }
@@ -55,8 +57,8 @@ impl Device {
                     (rx.pause, rx.pause_duration) = (Some(0), Some(0));
                 }
             } else if !self.engine.port(plane.id).0.software_pause {
-                HardwarePauses::of(&plane.port.name, &plane.driver().name)
-                    .fill_in(&plane.pauses_at_start, &mut counters);
+                HardwarePauses::of(&plane.port.name, plane.driver())
+                    .fill_in(&plane.at_start.pauses, &mut counters);
             }
             counters
         };

@@ -47,6 +47,10 @@ pub struct Dcb {
     pub peer: DcbSettings,
     /// Whether that firmware, not the host, decides the settings.
     pub firmware_managed: bool,
+    /// Whether the host decides them, in IEEE's terms. Drivers refuse those otherwise.
+    pub host_sets_ieee: bool,
+    /// How many traffic classes it can have; 0 if the driver does not say.
+    pub most_classes: u8,
 }
 
 fn eight(bytes: &[u8], at: usize) -> Option<[u8; 8]> {
@@ -107,11 +111,19 @@ impl Dcb {
     }
 
     fn parse(answer: &[u8]) -> Self {
+        const HOST: u8 = 1;
         const LLD_MANAGED: u8 = 2;
-        let managed = |(kind, body): (u16, &[u8])| {
-            kind == ATTR_DCBX && body.first().is_some_and(|mode| mode & LLD_MANAGED != 0)
+        const IEEE: u8 = 8;
+        let mode = contents(answer).find(|(kind, _)| *kind == ATTR_DCBX);
+        let mode = mode.and_then(|(_, body)| body.first().copied());
+        let own_ets = ieee(answer).find(|(kind, _)| *kind == ETS);
+        let mut dcb = Self {
+            firmware_managed: mode.is_some_and(|mode| mode & LLD_MANAGED != 0),
+            // A driver without modes has nothing to switch.
+            host_sets_ieee: mode.is_none_or(|mode| mode & (HOST | IEEE) == HOST | IEEE),
+            most_classes: own_ets.and_then(|(_, body)| body.get(1).copied()).unwrap_or(0),
+            ..Self::default()
         };
-        let mut dcb = Self { firmware_managed: contents(answer).any(managed), ..Self::default() };
         for (kind, body) in ieee(answer) {
             let (end, kind) =
                 if kind > PEER { (&mut dcb.peer, kind - PEER) } else { (&mut dcb.own, kind) };
@@ -218,7 +230,7 @@ mod tests {
                  SET(m.ieee.value.pfc, DCB_ATTR_IEEE_PFC); SET(m.ieee.value.peer, DCB_ATTR_IEEE_PEER_PFC);
                  SET(m.ieee.value.table, DCB_ATTR_IEEE_APP_TABLE); SET(m.ieee.value.table.value.app, DCB_ATTR_IEEE_APP);
                  m.mode.value = DCB_CAP_DCBX_LLD_MANAGED;
-                 m.ieee.value.ets.value = (struct ieee_ets){{.tc_tx_bw = {{30, 70}}, .tc_tsa = {{2, 2}}, .prio_tc = {{[3] = 1}}}};
+                 m.ieee.value.ets.value = (struct ieee_ets){{.ets_cap = 4, .tc_tx_bw = {{30, 70}}, .tc_tsa = {{2, 2}}, .prio_tc = {{[3] = 1}}}};
                  m.ieee.value.pfc.value = (struct ieee_pfc){{.pfc_cap = 8, .pfc_en = {pfc}, .delay = 99}};
                  m.ieee.value.peer.value.pfc_en = 0x18;
                  m.ieee.value.table.value.app.value = (struct dcb_app){{IEEE_8021QAZ_APP_SEL_DSCP, {dscp_26}, 26}};
@@ -245,6 +257,7 @@ mod tests {
         assert_eq!((ets.classes[3], &ets.bandwidth[..2], ets.algorithms[1]), (1, &[30, 70][..], 2));
         assert_eq!([&dcb.own, &dcb.peer].map(|end| end.pfc.unwrap().enabled.0), [0x08, 0x18]);
         assert_eq!((&dcb.own.apps[..], dcb.firmware_managed), (&[app(3)][..], true));
+        assert_eq!((dcb.host_sets_ieee, dcb.most_classes), (false, 4));
 
         let [delete, set] =
             &changes("eth1", &before, Some(Priorities(0x10)), Some(ets), &[app(4)])[..]

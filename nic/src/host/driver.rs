@@ -1,11 +1,11 @@
 //! An interface's driver.
 
-use std::fs;
-use std::path::{Path, PathBuf};
-
 use xroce_transport::Rate;
 
 use super::ethtool::{Query, query, text};
+use super::sysfs::Sysfs;
+use super::{Dcb, Interface};
+use crate::drivers::{ClassQueues, DriverFacts, RoceSwitch};
 
 /// What an interface's driver says of itself.
 #[derive(Clone, Debug, Default)]
@@ -20,7 +20,10 @@ pub struct Driver {
     /// The descriptors in each hardware receive ring, if it has such rings.
     pub ring: Option<u32>,
     /// The same for transmit rings.
-    pub(crate) tx_ring: Option<u32>,
+    pub tx_ring: Option<u32>,
+    /// The channels that `ethtool -l` shows, and the most that there can be.
+    pub(crate) channels: u32,
+    pub(crate) max_channels: u32,
     /// How many of its queues only receive.
     pub(crate) rx_only: u32,
     /// The link's speed in Mb/s, if it is known.
@@ -38,16 +41,46 @@ impl Driver {
         let speed =
             query(interface, Query::Settings).map(|words| half(words[7]) << 16 | half(words[3]));
         let (channels, rings) = (query(interface, Query::Channels), query(interface, Query::Rings));
-        Self {
+        let mut this = Self {
             name: text(&info[1..9]),
             bus: text(&info[25..33]),
+            queues: 1,
             // Receive-only channels, plus combined ones.
-            queues: channels.map_or(1, |words| (words[5] + words[8]).max(1)),
+            channels: channels.map_or(1, |words| (words[5] + words[8]).max(1)),
+            max_channels: channels.map_or(1, |words| words[1].max(words[4]).max(1)),
             rx_only: channels.map_or(0, |words| words[5]),
             ring: rings.map(|words| words[5]).filter(|ring| *ring > 0),
             tx_ring: rings.map(|words| words[8]).filter(|ring| *ring > 0),
             speed: speed.filter(|speed| (1..u32::MAX).contains(speed)),
+        };
+        let has_channels_for_each_class =
+            this.facts().dcb.is_some_and(|dcb| dcb.queues == ClassQueues::ChannelsForEach);
+        this.queues = match channels {
+            Some(_) if !has_channels_for_each_class => this.channels,
+            _ => this.count_queues(interface, channels.is_some()).unwrap_or(1).max(1),
+        };
+        this
+    }
+
+    /// The receive queues of a driver whose channels do not tell: a bond has none, and takes each
+    /// frame on the queue that its member did.
+    fn count_queues(&self, name: &str, has_channels: bool) -> Option<u32> {
+        let interface = Interface::named(name).ok()?;
+        if let Some(sysfs) = Sysfs::of(&interface) {
+            return Some(sysfs.receive_queues());
         }
+        if !has_channels {
+            return Some(interface.allocated_queues);
+        }
+        let ets = Dcb::of(name).and_then(|dcb| dcb.own.ets).unwrap_or_default();
+        let classes = u32::from(ets.classes.into_iter().max()? & 7) + 1;
+        Some(classes * self.channels)
+    }
+
+    /// Its row in the table of drivers.
+    #[doc(hidden)]
+    pub fn facts(&self) -> &'static DriverFacts {
+        DriverFacts::of(&self.name, &self.bus)
     }
 
     /// The link's speed, or 10 Gb/s if that is not known.
@@ -57,60 +90,35 @@ impl Driver {
 
     /// Whether no hardware of its own stands between it and pause frames.
     pub fn is_virtual(&self) -> bool {
-        let emulated = ["virtio_net", "vmxnet3", "tun", "bridge", "hv_netvsc", "vif"];
-        self.bus.is_empty() || emulated.contains(&&*self.name)
+        self.facts().is_virtual()
     }
 
     /// Whether a pause frame that a program sends reaches the wire, if that is known.
     pub fn sends_pauses(&self) -> Option<bool> {
-        match &*self.name {
-            "veth" => Some(true),
-            // Each has a filter against them.
-            "i40e" | "ice" | "iavf" => Some(false),
-            _ => None,
-        }
-    }
-
-    /// The largest MTU at which it runs XDP with one buffer for each frame, if the driver is one
-    /// that is known to have XDP.
-    pub(crate) fn single_buffer_mtu(&self) -> Option<usize> {
-        match &*self.name {
-            // A page, less XDP's headroom, the kernel's tailroom and the Ethernet header.
-            "veth" => Some(3506),
-            // The same, less virtio's own header.
-            "virtio_net" => Some(3494),
-            "mlx5_core" | "ena" | "bnxt_en" => Some(3498),
-            // A 3 KiB buffer, less the Ethernet header, two tags and the FCS.
-            "ice" | "i40e" | "ixgbe" | "igb" => Some(3046),
-            _ => None,
-        }
+        self.facts().sends_pauses
     }
 
     /// Says how to free UDP port 4791 if the NIC's own RoCE engine keeps it from the kernel.
     pub fn roce_conflict(&self, interface: &str) -> Option<String> {
-        self.roce_conflict_in(&Path::new("/sys/class/net").join(interface), interface)
+        let sysfs = Sysfs::of(&Interface::named(interface).ok()?)?;
+        sysfs.has_roce().then(|| self.roce_advice(interface))
     }
 
-    fn roce_conflict_in(&self, sysfs: &Path, interface: &str) -> Option<String> {
-        let children =
-            |dir: PathBuf| fs::read_dir(dir).into_iter().flatten().flatten().map(|e| e.path());
-        // With RoCE off, a ConnectX still has an RDMA device, but no GIDs.
-        let has_gids = children(sysfs.join("device/infiniband"))
-            .flat_map(|device| children(device.join("ports")))
-            .flat_map(|port| children(port.join("gid_attrs/types")))
-            .any(|gid| fs::read_to_string(gid).is_ok_and(|kind| kind.contains("v2")));
+    fn roce_advice(&self, interface: &str) -> String {
         let device = format!("pci/{}", self.bus);
-        has_gids.then(|| match &*self.name {
-            "mlx5_core" => format!(
+        let turn_off = format!("devlink dev param set {device} name enable_roce value false cmode");
+        let perhaps =
+            format!("{interface} has a RoCE engine of its own, which may keep UDP 4791 for itself");
+        match self.facts().roce {
+            RoceSwitch::AfterReload => format!(
                 "{interface} is a ConnectX with RoCE on, which keeps UDP 4791 for itself. Free it \
-                 with `devlink dev param set {device} name enable_roce value false cmode \
-                 driverinit && devlink dev reload {device}`"
+                 with `{turn_off} driverinit && devlink dev reload {device}`"
             ),
-            _ => format!(
-                "{interface} has a RoCE engine of its own, which may keep UDP 4791 for itself. If \
-                 nothing arrives, unload its RDMA driver or see `devlink dev param show {device}`"
+            RoceSwitch::AtRuntime => format!("{perhaps}. Turn it off with `{turn_off} runtime`"),
+            RoceSwitch::Unknown => format!(
+                "{perhaps}. If nothing arrives, unload its RDMA driver or see `devlink dev param show {device}`"
             ),
-        })
+        }
     }
 }
 
@@ -119,18 +127,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_connectx_with_roce_gids_gets_the_devlink_command() {
-        let sysfs = tempfile::tempdir().unwrap();
-        let types = sysfs.path().join("device/infiniband/mlx5_0/ports/1/gid_attrs/types");
-        fs::create_dir_all(&types).unwrap();
-        let driver =
-            Driver { name: "mlx5_core".into(), bus: "0000:3b:00.0".into(), ..Driver::default() };
-        assert_eq!(driver.roce_conflict_in(sysfs.path(), "eth1"), None);
-
-        fs::write(types.join("1"), "RoCE v2\n").unwrap();
-        let advice = driver.roce_conflict_in(sysfs.path(), "eth1").unwrap();
-        let command = "devlink dev param set pci/0000:3b:00.0 name enable_roce value false cmode \
-                       driverinit && devlink dev reload pci/0000:3b:00.0";
-        assert!(advice.contains(command), "{advice}");
+    fn each_roce_engine_gets_its_own_devlink_command() {
+        let advice = |name: &str| {
+            Driver { name: name.into(), bus: "0000:3b:00.0".into(), ..Driver::default() }
+                .roce_advice("eth1")
+        };
+        let turn_off = "devlink dev param set pci/0000:3b:00.0 name enable_roce value false cmode";
+        let reload = format!("`{turn_off} driverinit && devlink dev reload pci/0000:3b:00.0`");
+        assert!(advice("mlx5_core").contains(&reload));
+        assert!(advice("ice").contains(&format!("`{turn_off} runtime`")));
+        assert!(advice("bnxt_en").contains("unload its RDMA driver"));
     }
 }

@@ -1,6 +1,5 @@
 //! ethtool's ioctl, which unlike sysfs follows the network namespace.
 
-use std::collections::HashMap;
 use std::os::fd::AsRawFd;
 
 use socket2::{Domain, Socket, Type};
@@ -11,6 +10,7 @@ pub enum Query {
     Settings = 0x01,
     Driver = 0x03,
     Rings = 0x10,
+    LinkPause = 0x12,
     Flags = 0x25,
     PrivateFlags = 0x27,
     Channels = 0x3c,
@@ -19,6 +19,11 @@ pub enum Query {
 
 const GET_STRINGS: u32 = 0x1b;
 const NAME_WORDS: usize = 8;
+/// The sets of names that `GET_STRINGS` takes.
+const PRIVATE_FLAG_NAMES: u32 = 2;
+const FEATURE_NAMES: u32 = 4;
+/// The kernel has 64 features, and may come to have this many words of them.
+const MOST_FEATURE_WORDS: usize = 8;
 
 /// An ioctl's argument, which names an interface and points to `words`.
 pub fn request(interface: &str, words: &mut [u32]) -> libc::ifreq {
@@ -60,7 +65,7 @@ pub fn private_flags(interface: &str) -> Vec<(String, bool)> {
         let (count, set) =
             (query(interface, Query::Driver)?[44], query(interface, Query::PrivateFlags)?[1]);
         let mut names = vec![0; 3 + NAME_WORDS * (count as usize + 64)];
-        (names[0], names[1]) = (GET_STRINGS, 2);
+        (names[0], names[1]) = (GET_STRINGS, PRIVATE_FLAG_NAMES);
         // SAFETY: there is room for more flags than the driver has, and it has a fixed number.
         unsafe { run(interface, &mut names) }?;
         let flags = names[3..].chunks(NAME_WORDS).zip(0..count.min(32));
@@ -69,8 +74,31 @@ pub fn private_flags(interface: &str) -> Vec<(String, bool)> {
     read().unwrap_or_default()
 }
 
-/// What `ethtool -S` prints.
-pub fn statistics(interface: &str) -> Option<HashMap<String, u64>> {
+/// For each 32 features, those of them that are on and have one of these names in `ethtool -k`.
+pub fn active_features(interface: &str, wanted: &[&str]) -> Option<Vec<u32>> {
+    const GET_FEATURES: u32 = 0x3a;
+    let mut names = vec![0; 3 + NAME_WORDS * 32 * MOST_FEATURE_WORDS];
+    names[..2].copy_from_slice(&[GET_STRINGS, FEATURE_NAMES]);
+    // Each block has four words: what can change, what was asked for, what is on, and what never changes.
+    let mut blocks = vec![0; 2 + 4 * MOST_FEATURE_WORDS];
+    blocks[..2].copy_from_slice(&[GET_FEATURES, MOST_FEATURE_WORDS as u32]);
+    // SAFETY: the kernel writes no more blocks than it is told of.
+    unsafe { run(interface, &mut blocks) }?;
+    let words = Some(blocks[1] as usize).filter(|words| *words <= MOST_FEATURE_WORDS)?;
+    // SAFETY: there is room for the name of each feature in that many words.
+    unsafe { run(interface, &mut names) }?;
+
+    let mut active = vec![0; words];
+    for (bit, name) in names[3..].chunks(NAME_WORDS).take(32 * words).enumerate() {
+        if wanted.contains(&&*text(name)) {
+            active[bit / 32] |= blocks[2 + 4 * (bit / 32) + 2] & 1 << (bit % 32);
+        }
+    }
+    Some(active)
+}
+
+/// What `ethtool -S` prints. Some drivers repeat a name for each queue.
+pub fn statistics(interface: &str) -> Option<Vec<(String, u64)>> {
     const GET_STATISTICS: u32 = 0x1d;
     let count = query(interface, Query::Driver)?[45] as usize;
     // The kernel writes as many as there are by then, whatever room it is told of.
@@ -86,7 +114,7 @@ pub fn statistics(interface: &str) -> Option<HashMap<String, u64>> {
     Some(
         names[3..]
             .chunks(NAME_WORDS)
-            .map(text)
+            .map(|name| text(name).trim().to_owned())
             .zip(values[2..].chunks(2).map(number))
             .take(count)
             .collect(),

@@ -28,27 +28,17 @@ impl Features {
             // veth claims it, and leaves alone the tags that are in a frame.
             strips_tags: driver.name != "veth"
                 && query(interface, Query::Flags).is_some_and(|words| words[1] & RX_VLAN != 0),
-            firmware_lldp: firmware_lldp(interface, &ethtool::private_flags(interface)),
+            firmware_lldp: firmware_lldp(interface, driver, &ethtool::private_flags(interface)),
             stamps_frames: query(interface, Query::Timestamps)
                 .is_some_and(|words| words[1] & hardware != 0 && words[7] & all != 0),
         }
     }
-
-    /// Whether it has LRO on.
-    pub(crate) fn merges_frames(interface: &str) -> bool {
-        const LRO: u32 = 1 << 15;
-        query(interface, Query::Flags).is_some_and(|words| words[1] & LRO != 0)
-    }
 }
 
-/// i40e's flag turns the firmware's agent off, and ice's turns it on.
-fn firmware_lldp(interface: &str, flags: &[(String, bool)]) -> Option<String> {
-    let (name, wanted) = flags.iter().find_map(|(name, on)| match (&**name, on) {
-        ("disable-fw-lldp", false) => Some((name, "on")),
-        ("fw-lldp-agent", true) => Some((name, "off")),
-        _ => None,
-    })?;
-    Some(format!("ethtool --set-priv-flags {interface} {name} {wanted}"))
+fn firmware_lldp(interface: &str, driver: &Driver, flags: &[(String, bool)]) -> Option<String> {
+    let flag = driver.facts().dcb?.firmware_lldp?;
+    let is_wrong = flags.iter().any(|(name, is_on)| name == flag.name && *is_on != flag.wanted);
+    is_wrong.then(|| flag.command(interface).join(" "))
 }
 
 /// Has a NIC stamp every frame that it receives, until this is dropped.
@@ -93,11 +83,14 @@ mod tests {
 
     #[test]
     fn each_drivers_flag_for_firmware_lldp_is_read_its_own_way() {
-        let fix =
-            |name: &str, on| firmware_lldp("eth1", &[("other".into(), on), (name.into(), on)]);
+        let fix = |driver: &str, flag: &str, is_on| {
+            let driver = Driver { name: driver.into(), ..Driver::default() };
+            firmware_lldp("eth1", &driver, &[("other".into(), is_on), (flag.into(), is_on)])
+        };
         let command = |flag| Some(format!("ethtool --set-priv-flags eth1 {flag}"));
-        assert_eq!(fix("disable-fw-lldp", false), command("disable-fw-lldp on"));
-        assert_eq!(fix("fw-lldp-agent", true), command("fw-lldp-agent off"));
-        assert_eq!([fix("disable-fw-lldp", true), fix("fw-lldp-agent", false)], [None, None]);
+        assert_eq!(fix("i40e", "disable-fw-lldp", false), command("disable-fw-lldp on"));
+        assert_eq!(fix("ice", "fw-lldp-agent", true), command("fw-lldp-agent off"));
+        assert_eq!(fix("i40e", "disable-fw-lldp", true), None);
+        assert_eq!(fix("ice", "fw-lldp-agent", false), None);
     }
 }

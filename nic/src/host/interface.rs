@@ -5,8 +5,10 @@ use std::net::IpAddr;
 
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use netlink_packet_route::link::{InfoData, InfoVlan, LinkAttribute, LinkFlags, LinkInfo};
-use netlink_packet_route::link::{LinkLayerType, LinkMessage, LinkXdp, XdpAttached};
+use netlink_packet_route::link::{
+    InfoData, InfoKind, InfoVlan, LinkAttribute, LinkFlags, LinkInfo,
+};
+use netlink_packet_route::link::{LinkLayerType, LinkMessage, LinkXdp, Stats64, XdpAttached};
 use xroce_transport::{Gid, Mac};
 
 use super::netlink;
@@ -42,8 +44,25 @@ pub struct Interface {
     pub xdp_program: Option<u32>,
     /// Whether that runs behind the driver.
     pub(crate) xdp_is_generic: bool,
-    /// The frames that its hardware had no room for.
-    pub(crate) missed: u64,
+    /// Whether it is a macvlan, whose parent hears the same broadcasts.
+    pub(crate) is_macvlan: bool,
+    /// The largest MTU that its driver allows; 0 if there is no limit.
+    pub(crate) max_mtu: usize,
+    /// The receive queues that it was made with, which need not all be in use.
+    pub(crate) allocated_queues: u32,
+    /// How often it has lost or gained its link.
+    pub(crate) carrier_changes: u32,
+    /// The kernel's counters for it.
+    pub(crate) statistics: Stats64,
+}
+
+/// An address of one of this host's interfaces.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Address {
+    /// The index of that interface.
+    pub interface: u32,
+    pub ip: IpAddr,
+    pub prefix_length: u8,
 }
 
 impl Interface {
@@ -78,8 +97,8 @@ impl Interface {
 
     /// The interface that has this address, if any has.
     pub fn with_address(address: IpAddr) -> Result<Option<Self>, Error> {
-        let owner = addresses()?.into_iter().find(|(_, other)| *other == address);
-        Ok(owner.and_then(|(index, _)| Self::with_index(index).ok()))
+        let owner = addresses()?.into_iter().find(|other| other.ip == address);
+        Ok(owner.and_then(|owner| Self::with_index(owner.interface).ok()))
     }
 
     /// The interface that carries its frames: for a VLAN device its parent, or else itself.
@@ -109,7 +128,7 @@ impl Interface {
         Self::parse(netlink::get(Message::GetLink(request))?).ok_or(io::ErrorKind::NotFound.into())
     }
 
-    fn all() -> Result<Vec<Self>, Error> {
+    pub(crate) fn all() -> Result<Vec<Self>, Error> {
         let links = netlink::dump(Message::GetLink(LinkMessage::default()));
         Ok(links
             .map_err(Error::os("list the interfaces"))?
@@ -137,8 +156,14 @@ impl Interface {
                 LinkAttribute::Link(parent) => this.parent = Some(parent),
                 LinkAttribute::Controller(master) => this.master = Some(master),
                 LinkAttribute::LinkNetNsId(_) => parent_elsewhere = true,
-                LinkAttribute::LinkInfo(infos) => this.vlan = infos.iter().find_map(vlan_id),
-                LinkAttribute::Stats64(stats) => this.missed = stats.rx_missed_errors,
+                LinkAttribute::LinkInfo(infos) => {
+                    this.vlan = infos.iter().find_map(vlan_id);
+                    this.is_macvlan = infos.contains(&LinkInfo::Kind(InfoKind::MacVlan));
+                }
+                LinkAttribute::MaxMtu(mtu) => this.max_mtu = mtu as usize,
+                LinkAttribute::NumRxQueues(count) => this.allocated_queues = count,
+                LinkAttribute::CarrierChanges(count) => this.carrier_changes = count,
+                LinkAttribute::Stats64(statistics) => this.statistics = statistics,
                 LinkAttribute::Xdp(parts) => {
                     this.xdp_is_generic =
                         parts.contains(&LinkXdp::Attached(XdpAttached::SocketBuffer));
@@ -166,8 +191,8 @@ impl Interface {
 
     /// Its addresses, numbered as GIDs.
     pub fn gids(&self) -> Result<GidTable, Error> {
-        let own = addresses()?.into_iter().filter(|(index, _)| *index == self.index);
-        Ok(GidTable::new(&self.name, own.map(|(_, address)| address).collect()))
+        let own = addresses()?.into_iter().filter(|address| address.interface == self.index);
+        Ok(GidTable::new(&self.name, own.map(|address| address.ip).collect()))
     }
 }
 
@@ -179,8 +204,8 @@ fn vlan_id(info: &LinkInfo) -> Option<u16> {
     })
 }
 
-/// Every address of this host, with the index of its interface.
-fn addresses() -> Result<Vec<(u32, IpAddr)>, Error> {
+/// Every address of this host.
+pub(super) fn addresses() -> Result<Vec<Address>, Error> {
     let parse = |message| {
         let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else {
             return None;
@@ -192,7 +217,8 @@ fn addresses() -> Result<Vec<(u32, IpAddr)>, Error> {
             _ => found,
         });
         let usable = !header.flags.contains(AddressHeaderFlags::Dadfailed);
-        Some((header.index, address.filter(|_| usable)?))
+        let ip = address.filter(|_| usable)?;
+        Some(Address { interface: header.index, ip, prefix_length: header.prefix_len })
     };
     let all = netlink::dump(Message::GetAddress(AddressMessage::default()));
     Ok(all.map_err(Error::os("list the addresses"))?.into_iter().filter_map(parse).collect())

@@ -1,27 +1,33 @@
 //! What the kernel knows: interfaces, addresses, routes, neighbours and drivers. None of it is
 //! on the packet path.
 
+pub(crate) mod arp;
 pub(crate) mod claims;
-pub(crate) mod classes;
 mod cores;
 mod dcb;
 mod driver;
+mod drops;
 mod ethtool;
 mod features;
 #[doc(hidden)]
 pub mod files;
 mod interface;
 mod lldp;
+pub(crate) mod merging;
 #[doc(hidden)]
 pub mod namespace;
 pub(crate) mod netlink;
 mod pauses;
 pub(crate) mod ports;
 pub(crate) mod privileges;
+mod rebuild;
 mod routes;
+mod state;
+mod sysfs;
 
 pub use cores::{cores_near, pin};
 pub use driver::Driver;
+pub(crate) use drops::NicDrops;
 pub use interface::{GidTable, Interface};
 pub use lldp::Dcbx;
 pub use ports::CmPort;
@@ -35,4 +41,5 @@ pub use {
     lldp::LldpPort,
     pauses::HardwarePauses,
     privileges::Privileges,
+    rebuild::Rebuild,
 };

@@ -2,49 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::ethtool;
+use super::{Driver, ethtool};
 use crate::PriorityCounters;
-
-/// A driver's names for what it received and sent. `#` stands for the priority.
-struct Names {
-    driver: &'static str,
-    pfc: [&'static str; 2],
-    duration: [&'static str; 2],
-    link_wide: [&'static str; 2],
-}
-
-const NAMES: [Names; 5] = [
-    Names {
-        driver: "mlx5_core",
-        pfc: ["rx_prio#_pause", "tx_prio#_pause"],
-        duration: ["rx_prio#_pause_duration", "tx_prio#_pause_duration"],
-        link_wide: ["rx_pause_ctrl_phy", "tx_pause_ctrl_phy"],
-    },
-    Names {
-        driver: "ice",
-        pfc: ["rx_priority_#_xoff.nic", "tx_priority_#_xoff.nic"],
-        duration: [""; 2],
-        link_wide: ["link_xoff_rx.nic", "link_xoff_tx.nic"],
-    },
-    Names {
-        driver: "i40e",
-        pfc: ["port.rx_priority_#_xoff_rx", "port.tx_priority_#_xoff_tx"],
-        duration: [""; 2],
-        link_wide: ["port.link_xoff_rx", "port.link_xoff_tx"],
-    },
-    Names {
-        driver: "ixgbe",
-        pfc: ["rx_pb_#_pxoff", "tx_pb_#_pxoff"],
-        duration: [""; 2],
-        link_wide: ["rx_flow_control_xoff", "tx_flow_control_xoff"],
-    },
-    Names {
-        driver: "bnxt_en",
-        pfc: ["rx_pfc_ena_frames_pri#", "tx_pfc_ena_frames_pri#"],
-        duration: ["pfc_pri#_rx_duration_us", "pfc_pri#_tx_duration_us"],
-        link_wide: ["rx_pause_frames", "tx_pause_frames"],
-    },
-];
+use crate::drivers::{BothWays, PauseNames};
 
 /// A NIC's pause counters. One that its driver lacks is `None`, not 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,24 +18,28 @@ pub struct HardwarePauses {
 
 impl HardwarePauses {
     /// Reads them, as counted since the driver was loaded.
-    pub fn of(interface: &str, driver: &str) -> Self {
-        Self::named(driver, || ethtool::statistics(interface).unwrap_or_default())
+    pub fn of(interface: &str, driver: &Driver) -> Self {
+        let names = &driver.facts().pauses;
+        if names.pfc.or(names.link_wide).is_none() {
+            return Self::default();
+        }
+        Self::named(names, &ethtool::statistics(interface).into_iter().flatten().collect())
     }
 
-    fn named(driver: &str, read: impl FnOnce() -> HashMap<String, u64>) -> Self {
-        let Some(names) = NAMES.iter().find(|names| names.driver == driver) else {
-            return Self::default();
-        };
-        let statistics = read();
-        let priorities = std::array::from_fn(|priority| {
+    fn named(names: &PauseNames, statistics: &HashMap<String, u64>) -> Self {
+        let read = |names: Option<BothWays>, priority: usize| {
             let find =
                 |name: &str| statistics.get(&name.replace('#', &priority.to_string())).copied();
+            names.map_or([None; 2], |names| [find(names.rx), find(names.tx)])
+        };
+        let priorities = std::array::from_fn(|priority| {
             let mut counters = PriorityCounters::default();
-            [counters.rx.pause, counters.tx.pause] = names.pfc.map(find);
-            [counters.rx.pause_duration, counters.tx.pause_duration] = names.duration.map(find);
+            [counters.rx.pause, counters.tx.pause] = read(names.pfc, priority);
+            [counters.rx.pause_duration, counters.tx.pause_duration] =
+                read(names.duration, priority);
             counters
         });
-        Self { priorities, link_wide: names.link_wide.map(|name| statistics.get(name).copied()) }
+        Self { priorities, link_wide: read(names.link_wide, 0) }
     }
 
     /// Puts what has been counted since `start` in place of the pause counters of `counters`.
@@ -108,8 +72,8 @@ mod tests {
             ("ixgbe", "rx_pb_3_pxoff"),
             ("bnxt_en", "rx_pfc_ena_frames_pri3"),
         ] {
-            let read =
-                |value| HardwarePauses::named(driver, || HashMap::from([(name.into(), value)]));
+            let names = &crate::drivers::DriverFacts::of(driver, "0000:3b:00.0").pauses;
+            let read = |value| HardwarePauses::named(names, &HashMap::from([(name.into(), value)]));
             let mut counters = [PriorityCounters::default(); 8];
             counters[4].rx.pause = Some(0);
             read(50).fill_in(&read(8), &mut counters);

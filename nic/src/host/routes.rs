@@ -55,7 +55,7 @@ fn family(address: IpAddr) -> AddressFamily {
     if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
 }
 
-fn ip(address: RouteAddress) -> Option<IpAddr> {
+pub(super) fn ip(address: RouteAddress) -> Option<IpAddr> {
     match address {
         RouteAddress::Inet(address) => Some(address.into()),
         RouteAddress::Inet6(address) => Some(address.into()),

@@ -3,6 +3,7 @@
 mod classic;
 mod memory;
 pub(crate) mod packet;
+mod refusals;
 pub(crate) mod wire;
 pub(crate) mod xsk;
 
@@ -20,6 +21,9 @@ pub use memory::MemoryLink;
 /// The most frames that move in one go. One kick of an AF_XDP socket sends no more.
 pub const BATCH: usize = 32;
 
+/// How long to wait for a driver that is full. It does not wake us.
+const WHILE_FULL: Nanos = 20_000;
+
 /// Builds a frame of one of the given priorities in the room that it is lent, and returns its
 /// length; `None` if there is nothing to send. A link with a ring for each traffic class asks for
 /// each apart.
@@ -32,6 +36,24 @@ pub struct Stamp {
     pub time: Nanos,
     /// Whether it is the NIC's clock, rather than the kernel's.
     pub by_hardware: bool,
+}
+
+/// The frames that a link has taken and that have not been seen to leave.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Held {
+    /// Those that wait for room in the driver.
+    pub waiting: u64,
+    /// Those that the driver has, at most. Some of them may have left.
+    pub in_driver: u64,
+}
+
+impl std::iter::Sum for Held {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, more| Self {
+            waiting: sum.waiting + more.waiting,
+            in_driver: sum.in_driver + more.in_driver,
+        })
+    }
 }
 
 /// A source and sink of Ethernet frames. It lends its own buffers, and never blocks.
@@ -56,6 +78,11 @@ pub trait Link {
     /// How long that call can wait, because the last one found the driver full.
     fn patience(&self) -> Nanos {
         0
+    }
+
+    /// The frames that it has not got rid of. Asking may take a system call.
+    fn held(&mut self) -> Held {
+        Held::default()
     }
 
     /// When it next has room, if it is a simulated wire that is busy.

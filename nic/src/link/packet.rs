@@ -10,9 +10,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use socket2::{Domain, Socket, Type};
 use xroce_ebpf::Selector;
 use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME, Pause};
-use xroce_transport::{Counter, Counters, Mac, Priorities};
+use xroce_transport::{Counter, Counters, Mac, Nanos, Priorities};
 
-use super::{BATCH, Fill, Link, Stamp, classic, enlarge_send_buffer, get_option, set_option};
+use super::refusals::Refusals;
+use super::{BATCH, Fill, Held, Link, Stamp, WHILE_FULL};
+use super::{classic, enlarge_send_buffer, get_option, set_option};
 
 /// A ring slot: the kernel's header, then any frame of ours.
 const SLOT: usize = 4352;
@@ -126,6 +128,7 @@ pub struct PacketLink {
     lens: [usize; BATCH],
     /// The buffers that are built and not yet sent.
     unsent: std::ops::Range<usize>,
+    refusals: Refusals,
     drops: Counters,
 }
 
@@ -166,6 +169,12 @@ fn member(interface: u32, group: Option<Mac>) -> io::Result<Socket> {
 /// Keeps an interface promiscuous while it is open.
 pub fn promiscuous(interface: u32) -> io::Result<Socket> {
     member(interface, None)
+}
+
+/// A plain socket that only sends.
+pub fn sender(interface: u32) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::PACKET, Type::RAW.nonblocking(), None)?;
+    bind(&socket, interface, 0).map(|()| socket)
 }
 
 /// A plain socket for one of the link's own protocols.
@@ -224,11 +233,25 @@ impl PacketLink {
         enlarge_send_buffer(&socket);
         let ring = Ring::map(&socket, frames)?;
         bind(&socket, interface, ethertype)?;
-        let (buffers, drops) = (vec![[0; MAX_FRAME]; BATCH], Counters::default());
-        Ok(Self { socket, ring, buffers, lens: [0; BATCH], unsent: 0..0, drops })
+        Ok(Self {
+            socket,
+            ring,
+            buffers: vec![[0; MAX_FRAME]; BATCH],
+            lens: [0; BATCH],
+            unsent: 0..0,
+            refusals: Refusals::new(interface),
+            drops: Counters::default(),
+        })
     }
 
-    /// Sends as much as the kernel takes.
+    /// Whether it is in the same network namespace as another socket.
+    pub fn is_beside(&self, other: &impl AsRawFd) -> bool {
+        const NAMESPACE: (libc::c_int, libc::c_int) = (libc::SOL_SOCKET, libc::SO_NETNS_COOKIE);
+        let own = get_option::<8>(&self.socket, NAMESPACE).ok();
+        own.is_some() && own == get_option(other, NAMESPACE).ok()
+    }
+
+    /// Sends as much as the kernel takes, and keeps the rest.
     fn send(&mut self) {
         let mut vectors: [libc::iovec; BATCH] = std::array::from_fn(|index| libc::iovec {
             iov_base: self.buffers[index].as_mut_ptr().cast(),
@@ -248,15 +271,31 @@ impl PacketLink {
             let sent = unsafe {
                 libc::sendmmsg(socket, batch.as_mut_ptr(), count, libc::MSG_DONTWAIT as _)
             };
+            let first = self.unsent.start;
             if sent > 0 {
                 self.unsent.start += sent as usize;
-            } else if io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock {
-                return;
-            } else {
-                self.drops.bump(Counter::HostTxDropped);
-                self.unsent.start += 1;
+                self.refusals.note_accepted(&self.lens[first..self.unsent.start]);
+                continue;
+            }
+            match io::Error::last_os_error().raw_os_error() {
+                Some(libc::EAGAIN) => return,
+                Some(libc::ENOBUFS) if self.refusals.should_retry(self.lens[first]) => return,
+                _ => {
+                    self.drops.bump(Counter::HostTxDropped);
+                    self.unsent.start += 1;
+                }
             }
         }
+    }
+
+    /// The most frames that the driver can have of those that this socket has sent.
+    fn in_driver(&self) -> u64 {
+        /// The kernel charges a socket more than this for the shortest frame.
+        const LEAST_CHARGE: u64 = 512;
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this command writes one `int`.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ as _, &mut bytes) };
+        u64::try_from(bytes).unwrap_or(0).div_ceil(LEAST_CHARGE)
     }
 }
 
@@ -281,12 +320,22 @@ impl Link for PacketLink {
             }
             self.unsent = 0..count;
         }
-        self.send();
+        if !self.unsent.is_empty() {
+            self.send();
+        }
         count
     }
 
     fn has_backlog(&self) -> bool {
         !self.unsent.is_empty()
+    }
+
+    fn patience(&self) -> Nanos {
+        if self.has_backlog() { WHILE_FULL } else { 0 }
+    }
+
+    fn held(&mut self) -> Held {
+        Held { waiting: self.unsent.len() as u64, in_driver: self.in_driver() }
     }
 
     fn capacity(&self) -> usize {

@@ -6,7 +6,7 @@ use xroce_transport::wire::Frame;
 use xroce_transport::{Counters, Nanos, Priorities};
 
 use super::packet::PacketLink;
-use super::{BATCH, Fill, Link, Stamp};
+use super::{BATCH, Fill, Held, Link, Stamp};
 
 pub struct Wire {
     pub data: Box<dyn Link + Send>,
@@ -51,7 +51,13 @@ impl Link for Wire {
     }
 
     fn patience(&self) -> Nanos {
-        if self.detours.is_empty() { self.data.patience() } else { 0 }
+        let detours = self.detours.iter().map(|(_, link)| link as &dyn Link);
+        let waiting = detours.chain([&*self.data as &dyn Link]).filter(|link| link.has_backlog());
+        waiting.map(Link::patience).min().unwrap_or(0)
+    }
+
+    fn held(&mut self) -> Held {
+        self.detours.iter_mut().map(|(_, link)| link.held()).chain([self.data.held()]).sum()
     }
 
     fn capacity(&self) -> usize {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use xroce_nic::{Counter, CounterKind, Counters, Nanos, Status};
+use xroce_nic::{Audit, Counter, CounterKind, Counters, Nanos, Status};
 
 use super::driver::Driver;
 use super::peer::{Channel, Farewell, Trouble};
@@ -15,6 +15,8 @@ use super::workload::Failed;
 use crate::html::plain;
 
 const PATIENCE: Duration = Duration::from_secs(2);
+/// A frame that has not come this long after its sender has stopped is lost.
+const LANDING: Duration = Duration::from_millis(200);
 
 /// Why a test stopped before its end, as far as one end can see.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -70,29 +72,40 @@ fn farewells(channels: &[Channel], parties: &[Party], ours: &Farewell) -> Vec<Fa
     all
 }
 
-/// Trades farewells with the xroce peers, and returns our counters.
+/// The frames that this end has sent to a peer.
+fn sent_to(driver: &mut Driver, party: Option<&Party>) -> u64 {
+    party.map_or(0, |party| party.qps.counters(driver)[Counter::TxPackets])
+}
+
+/// Trades farewells with the xroce peers, and returns our counters with their audit.
 fn take_leave(
     driver: &mut Driver,
     (channels, parties): (&mut [Channel], &[Party]),
     ours: &Farewell,
-) -> Counters {
+) -> (Counters, Audit) {
     if ours.trouble.is_none() {
         // perftest may still need an ACK.
         driver.linger(channels, (PATIENCE, true), Channel::is_xroce);
     }
-    let farewells = farewells(channels, parties, ours);
-    for (channel, farewell) in channels.iter_mut().zip(&farewells) {
+    // What does not leave now is counted as unsent.
+    let _ = driver.flush();
+    let mut farewells = farewells(channels, parties, ours);
+    for (index, (channel, farewell)) in channels.iter_mut().zip(&mut farewells).enumerate() {
         if channel.is_xroce() {
+            farewell.sent = sent_to(driver, parties.get(index));
             channel.send_farewell(farewell);
         }
     }
     driver.linger(channels, (PATIENCE, false), |channel| {
         !channel.is_xroce() || channel.farewell.is_some()
     });
-    // A frame that is still on its way would count as lost on the wire.
-    let landing = Duration::from_millis(if ours.trouble.is_some() { 200 } else { 5 });
-    driver.linger(channels, (landing, false), |channel| !channel.is_xroce());
-    let counters = driver.counters();
+    // A frame that is still on its way, or that a slow counter does not show yet, would count as lost
+    // on the wire.
+    let announced = channels.iter().filter_map(|channel| Some(channel.farewell.as_ref()?.sent));
+    let patience = LANDING + Duration::from_nanos(driver.device.counter_lag());
+    driver.await_frames(announced.fold(0, u64::saturating_add), patience);
+    let (mut counters, audit) = (driver.counters(), driver.audit());
+    counters.add(Counter::HostTxUnsent, audit.unsent);
     let several = channels.len() > 1;
     for (index, channel) in
         channels.iter_mut().enumerate().filter(|(_, channel)| channel.is_xroce())
@@ -114,6 +127,7 @@ fn take_leave(
         let reorder_depth = spraying.map(|spraying| spraying.reorder_depth);
         channel.send_farewell(&Farewell {
             counters: Some(named),
+            audit: Some(audit.clone()),
             reorder_depth,
             verified,
             ..farewells[index].clone()
@@ -123,7 +137,13 @@ fn take_leave(
     driver.linger(channels, (PATIENCE, false), |channel| {
         channel.farewell.as_ref().is_none_or(counted)
     });
-    counters
+    (counters, audit)
+}
+
+/// What the peers' counters do not show, if all of them say.
+fn their_audit(channels: &[Channel]) -> Option<Audit> {
+    let mut all = channels.iter().map(|channel| channel.farewell.as_ref()?.audit.clone());
+    all.try_fold(Audit::default(), |sum, more| Some(sum.and(more?)))
 }
 
 /// What the peers have counted, if all of them say.
@@ -156,10 +176,11 @@ pub fn conclude(
     let mut ours = Farewell {
         trouble: outcome.as_ref().err().map(trouble),
         roce_conflict: driver.device.roce_conflict(),
+        arp_conflict: driver.device.arp_conflict(),
         ..Farewell::default()
     };
     let first_culprit = culprit(channels);
-    let counters = take_leave(driver, (channels, parties), &ours);
+    let (counters, audit) = take_leave(driver, (channels, parties), &ours);
     ours.counters = Some(by_name(&counters));
     let flow = |(channel, party): (&Channel, &Party)| Flow {
         name: party.name.clone(),
@@ -199,6 +220,8 @@ pub fn conclude(
         verified,
         ours: counters,
         theirs: sum(channels),
+        our_audit: audit,
+        their_audit: their_audit(channels),
         priorities,
         flows,
         spraying,
@@ -219,9 +242,13 @@ pub fn conclude(
 
 /// What on this host is behind an error, if anything is.
 fn own_fault(error: &anyhow::Error, driver: &mut Driver) -> Option<anyhow::Error> {
+    // That is its own cause. The change behind it may have reset the link as well.
+    if matches!(error.downcast_ref(), Some(xroce_nic::Error::MtuLowered { .. })) {
+        return None;
+    }
     let is_silence = trouble(error) == Trouble::Silence;
     let cause = match is_silence || matches!(error.downcast_ref(), Some(Stop::PeerClosed)) {
-        true => driver.device.diagnose(),
+        true => driver.device.diagnose().or_else(|| driver.flush().err()),
         false => driver.device.check().err(),
     };
     let stalled = |time: Nanos| {
@@ -327,7 +354,9 @@ fn silence(ours: &Farewell, theirs: Option<&Farewell>, settings: &Settings) -> S
                 " {name} got {pauses} pause frames: if they do not stop, that is a pause storm."
             );
         }
-        if let Some(conflict) = &end.roce_conflict {
+        let arp_conflict =
+            end.arp_conflict.as_ref().filter(|_| count(end, Counter::RxPackets) == 0);
+        for conflict in end.roce_conflict.iter().chain(arp_conflict) {
             message += &format!(" At {}, {}.", name.to_lowercase(), plain(conflict));
         }
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use xroce_nic::link::BATCH;
-use xroce_nic::{Counters, Device, NEVER, Nanos, PriorityCounters};
+use xroce_nic::{Audit, Counter, Counters, Device, Engine, NEVER, Nanos, PriorityCounters};
 
 use super::crew::{Crew, Order};
 use super::flows::{Recorder, Sampler};
@@ -88,6 +88,31 @@ impl Driver {
 
     pub fn counters(&mut self) -> Counters {
         self.devices().map(Device::counters).sum()
+    }
+
+    pub fn audit(&mut self) -> Audit {
+        self.devices().map(Device::audit).fold(Audit::default(), Audit::and)
+    }
+
+    /// Gives the frames that wait a short time to leave. Fails if an interface sends none.
+    pub fn flush(&mut self) -> Result<(), xroce_nic::Error> {
+        self.devices().map(Device::flush).fold(Ok(()), Result::and)
+    }
+
+    /// Takes frames without answering, until `expected` have come in all or `patience` has passed.
+    pub fn await_frames(&mut self, expected: u64, patience: Duration) {
+        let start = Instant::now();
+        loop {
+            let count = |device: &mut Device| {
+                while device.receive(device.now(), BATCH) > 0 && start.elapsed() < patience {}
+                Engine::counters(device)[Counter::RxPackets]
+            };
+            let have_come = self.devices().map(count).sum::<u64>() >= expected;
+            if have_come || start.elapsed() >= patience {
+                return;
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub fn priorities(&self) -> [PriorityCounters; 8] {

@@ -2,20 +2,20 @@
 
 use std::path::PathBuf;
 
-use xroce_fabric::Scenario;
 use xroce_fabric::scenario::Source;
+use xroce_fabric::{Case, Scenario};
+use xroce_nic::drivers::DriverFacts;
 use xroce_nic::units::parse_time;
 use xroce_nic::{Nanos, Rate};
 use xroce_verify::live::{End, Launch};
-use xroce_verify::{Check, Options, Plan, PlanSource};
+use xroce_verify::sim::{Card, Model, Physical};
+use xroce_verify::{Check, Options, Plan};
 
 use crate::console::Usage;
 use crate::perftest::{DatapathChoice, datapath};
+use crate::plan_flags::{PLAN, PlanFlags, setting};
 
 const MAX_SENDERS: usize = 16;
-/// A `config_db.json` with many ports and ACLs.
-const MAX_CONFIG_DB: u64 = 64 << 20;
-const PLAN: &str = "What the switch should be set to";
 const HOSTS: &str = "Hosts";
 const OUTPUT: &str = "Output";
 
@@ -54,33 +54,8 @@ pub struct Flags {
     #[arg(long, value_name = "TIME", value_parser = trial_length)]
     pub trial: Option<Nanos>,
 
-    /// A plan file, in TOML
-    #[arg(long, value_name = "FILE", help_heading = PLAN)]
-    plan: Option<String>,
-    /// A SONiC config_db.json, for the tables of --port
-    #[arg(long, value_name = "FILE", help_heading = PLAN)]
-    config_db: Option<String>,
-    /// The switch port that leads to the receiver
-    #[arg(long, value_name = "NAME", help_heading = PLAN)]
-    port: Option<String>,
-    /// RoCE's DSCP [default: one that is lossless, 26 if that is]
-    #[arg(long, value_name = "N", help_heading = PLAN)]
-    dscp: Option<String>,
-    /// Its priority [default: by the map]
-    #[arg(long, value_name = "N", help_heading = PLAN)]
-    priority: Option<String>,
-    /// Its PCP, which also tags frames on an interface without a VLAN
-    #[arg(long, value_name = "N", help_heading = PLAN)]
-    pcp: Option<String>,
-    /// The CNPs' DSCP [default: 48]
-    #[arg(long, value_name = "N", help_heading = PLAN)]
-    cnp_dscp: Option<String>,
-    /// The lossless priorities, as in 3,4
-    #[arg(long, value_name = "LIST", help_heading = PLAN)]
-    pfc: Option<String>,
-    /// shift, sonic or pcp, and any changes, as in sonic,26:3
-    #[arg(long, value_name = "MAP", help_heading = PLAN)]
-    priority_map: Option<String>,
+    #[command(flatten)]
+    class: PlanFlags,
     /// The queue depth at which marks begin
     #[arg(long, value_name = "SIZE", help_heading = PLAN)]
     kmin: Option<String>,
@@ -118,9 +93,9 @@ pub struct Flags {
     /// Change a key of it, as in switch.ecn.pmax=5%
     #[arg(long = "set", value_name = "KEY=VALUE", requires = "sim", help_heading = HOSTS)]
     settings: Vec<String>,
-    /// Model its hosts on physical NICs
-    #[arg(long, requires = "sim", help_heading = HOSTS)]
-    pub physical: bool,
+    /// Model its hosts on physical NICs: ideal ones, or those of a driver such as mlx5, set up as doctor says
+    #[arg(long, value_name = "DRIVER", require_equals = true, value_parser = DriverFacts::named, requires = "sim", help_heading = HOSTS)]
+    physical: Option<Option<&'static DriverFacts>>,
 
     /// Print one JSON document instead of the summary
     #[arg(long, help_heading = OUTPUT)]
@@ -142,19 +117,15 @@ pub struct Flags {
     pub baseline: Option<PathBuf>,
 }
 
-fn usage(error: impl std::fmt::Display) -> Usage {
-    Usage(format!("{error:#}"))
-}
-
 impl Flags {
     /// The senders and the receiver, as they were written.
     fn written(&self) -> Result<Vec<&String>, Usage> {
         let all: Vec<_> = self.senders.iter().chain(&self.receiver).collect();
         if self.senders.len() > MAX_SENDERS {
-            return Err(usage(format!("the limit is {MAX_SENDERS} senders")));
+            return Err(Usage::of(format!("the limit is {MAX_SENDERS} senders")));
         }
         match (1..all.len()).find(|nth| all[..*nth].contains(&all[*nth])) {
-            Some(nth) => Err(usage(format!(
+            Some(nth) => Err(Usage::of(format!(
                 "{:?} is given twice: each end needs a port of its own",
                 all[nth]
             ))),
@@ -164,7 +135,7 @@ impl Flags {
 
     pub fn ends(&self) -> Result<Vec<End>, Usage> {
         let end = |text: &String| {
-            text.parse().map_err(|problem| usage(format!("{text:?} is no END: {problem}")))
+            text.parse().map_err(|problem| Usage::of(format!("{text:?} is no END: {problem}")))
         };
         self.written()?.into_iter().map(end).collect()
     }
@@ -184,7 +155,9 @@ impl Flags {
             );
         }
         if hosts.is_empty() || hosts.contains(&receiver) {
-            return Err(usage(format!("{receiver} receives, so it takes another host to send")));
+            return Err(Usage::of(format!(
+                "{receiver} receives, so it takes another host to send"
+            )));
         }
         hosts.push(receiver);
         Ok(hosts)
@@ -199,54 +172,34 @@ impl Flags {
             source.settings.push("flow=[]".into());
             Scenario::read(&source)
         };
-        self.sim.as_ref().map(read).transpose().map_err(usage)
+        self.sim.as_ref().map(read).transpose().map_err(Usage::of)
+    }
+
+    /// What the simulated hosts are. A driver's NICs are set up for the plan, unless `--set` says
+    /// otherwise, and have the scenario's settings where the plan is silent.
+    pub fn model(&self, case: &Case, plan: &Plan) -> Model {
+        let Some(driver) = self.physical else { return Model::Virtual };
+        let Some(driver) = driver else { return Model::Physical(Physical::default()) };
+        let is_set = |key: &str| {
+            let mut names = self.settings.iter().filter_map(|setting| setting.split('=').next());
+            names.any(|name| ["nic", key].contains(&name.trim()))
+        };
+        let own = case.host_qos();
+        let map = is_set("nic.priority_map").then_some(&own.map);
+        let plan = plan.overruled_by(map, is_set("nic.pfc").then_some(own.pfc)).completed_by(own);
+        Model::Physical(Card::new(driver, plan.host_goal(false)).into())
     }
 
     pub fn plan(&self) -> Result<Plan, Usage> {
-        let mut source = PlanSource::default();
-        let config_db = |name: &String| {
-            Source::from_long_file(
-                name,
-                MAX_CONFIG_DB,
-                "Give the switch's /etc/sonic/config_db.json",
-            )
-        };
-        source.config_db = self
-            .config_db
-            .as_ref()
-            .map(config_db)
-            .transpose()
-            .map_err(usage)?
-            .map(|file| (file, self.port.clone()));
-        source.file = self
-            .plan
-            .as_ref()
-            .map(|name| Source::from_file(name, "Give a plan file"))
-            .transpose()
-            .map_err(usage)?;
-        let flags = [
-            ("port", self.port.as_ref().filter(|_| self.config_db.is_none())),
-            ("dscp", self.dscp.as_ref()),
-            ("priority", self.priority.as_ref()),
-            ("pcp", self.pcp.as_ref()),
-            ("cnp_dscp", self.cnp_dscp.as_ref()),
-            ("pfc", self.pfc.as_ref()),
-            ("priority_map", self.priority_map.as_ref()),
-            ("ecn.kmin", self.kmin.as_ref()),
-            ("ecn.kmax", self.kmax.as_ref()),
-            ("ecn.pmax", self.pmax.as_ref()),
-        ];
-        for (key, value) in flags.into_iter().filter_map(|(key, value)| Some((key, value?))) {
-            let flag = key.trim_start_matches("ecn.").replace('_', "-");
-            source.settings.push((
-                format!("--{flag}"),
-                format!("{key}={}", serde_json::Value::from(&**value)),
-            ));
-        }
+        let mut source = self.class.source()?;
+        let ecn = [("ecn.kmin", &self.kmin), ("ecn.kmax", &self.kmax), ("ecn.pmax", &self.pmax)];
+        source
+            .settings
+            .extend(ecn.into_iter().filter_map(|(key, value)| setting(key, value.as_ref())));
         source.settings.extend(
             self.expect.iter().map(|it| (format!("--expect {}", it.escape_debug()), it.clone())),
         );
-        Plan::read(&source).map_err(usage)
+        Plan::read(&source).map_err(Usage::of)
     }
 
     pub fn options(&self) -> Result<Options, Usage> {
@@ -254,10 +207,11 @@ impl Flags {
         for name in &self.checks {
             match name.trim().eq_ignore_ascii_case("all") {
                 true => options.all = true,
-                false => options.named.push(
-                    name.parse()
-                        .map_err(|known| usage(format!("there is no check {name:?}: {known}")))?,
-                ),
+                false => {
+                    options.named.push(name.parse().map_err(|known| {
+                        Usage::of(format!("there is no check {name:?}: {known}"))
+                    })?)
+                }
             }
         }
         options.trial = self.trial.unwrap_or(options.trial);

@@ -128,8 +128,9 @@ pub fn render(report: &Report) -> Result<String> {
                 it.lost_at_sender,
                 it.lost_in_fabric,
                 it.lost_at_receiver,
+                it.lost_unplaced,
             ];
-            std::array::from_fn::<_, 7, _>(|column| {
+            std::array::from_fn::<_, 8, _>(|column| {
                 column.checked_sub(1).map_or(name.clone(), |nth| counts[nth].to_string())
             })
         },
@@ -143,6 +144,7 @@ pub fn render(report: &Report) -> Result<String> {
             "lost at senders",
             "lost in the fabric",
             "lost at receivers",
+            "lost, place unknown",
         ],
         rows,
     );

@@ -17,7 +17,7 @@ use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use xroce_fabric::Scenario;
 use xroce_verify::live::{Agents, End};
 use xroce_verify::report::{Report, Verdict};
-use xroce_verify::sim::{Model, Physical, Simulation};
+use xroce_verify::sim::Simulation;
 use xroce_verify::{Check, Observer, Options, Plan};
 
 pub use flags::Flags;
@@ -84,7 +84,7 @@ fn run_simulated(
     onlooker: &mut Onlooker,
 ) -> Result<Report> {
     let (case, mut options) = (&scenario.cases[0], options.clone());
-    let model = if flags.physical { Model::Physical(Physical::default()) } else { Model::Virtual };
+    let model = flags.model(case, plan);
     let names = flags.simulated_hosts(case.topology.shape.hosts())?;
     let hosts: Vec<_> = names.iter().map(|name| (&**name, model)).collect();
     let enough = case.topology.shape.rate.time_for(SIMULATED_TRIAL.max(4 * case.policy.buffer));

@@ -73,8 +73,12 @@ pub fn packets(packets: &Packets) -> String {
         sent, received, trimmed, lost_at_sender, lost_in_fabric, lost_at_receiver, ..
     } = packets;
     let trimmed = if *trimmed > 0 { format!(", {trimmed} trimmed") } else { String::new() };
+    let unplaced = match packets.lost_unplaced {
+        0 => String::new(),
+        count => format!(", {count} where the hosts' counters cannot tell"),
+    };
     format!(
-        "{sent} packets sent, {received} received{trimmed}; lost {lost_at_sender} at senders, {lost_in_fabric} in the fabric, {lost_at_receiver} at receivers"
+        "{sent} packets sent, {received} received{trimmed}; lost {lost_at_sender} at senders, {lost_in_fabric} in the fabric, {lost_at_receiver} at receivers{unplaced}"
     )
 }
 

@@ -11,7 +11,7 @@ const ORGANISATION: u8 = 127;
 const WILLING: u8 = 0x80;
 
 /// A port's PFC setting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PfcConfig {
     /// Whether it would take its neighbour's.
     pub willing: bool,
@@ -35,7 +35,8 @@ pub struct Ets {
 }
 
 impl Ets {
-    const BY_SHARE: u8 = 2;
+    /// The algorithm that gives a class its share.
+    pub const BY_SHARE: u8 = 2;
 
     /// Reads the classes and their shares, and returns what follows.
     fn read(willing: bool, body: &[u8]) -> Option<(Self, &[u8])> {

@@ -11,7 +11,7 @@ use std::net::IpAddr;
 use anyhow::{Context, Result, bail, ensure};
 use xroce_nic::link::{BATCH, Link};
 use xroce_nic::wire::{ROCE_PORT, UsidPath};
-use xroce_nic::{Counter, CounterKind, Counters, Engine, NEVER, Nanos, Path, PortId};
+use xroce_nic::{Audit, Counter, Counters, Engine, NEVER, Nanos, Path, PortId};
 
 use crate::protocol::{Advertisement, Offer, Reply, Request, Setting};
 use crate::trial::{MAX_LENGTH, Pauses, Reading, Time, Trial};
@@ -37,6 +37,9 @@ pub trait Host {
 
     fn counters(&mut self) -> Counters;
 
+    /// What those do not show.
+    fn audit(&mut self) -> Audit;
+
     /// Its NIC's pause counters, if pause frames end there.
     fn pauses(&mut self) -> Option<Pauses>;
 
@@ -55,6 +58,13 @@ enum Wait {
     Packets { expected: Vec<u64>, patience: Nanos, since: Time },
 }
 
+/// What a host had counted when a trial was prepared.
+struct Before {
+    counters: Counters,
+    pauses: Option<Pauses>,
+    resets: u64,
+}
+
 /// A trial from its preparation to its end.
 struct Run {
     trial: Trial,
@@ -64,7 +74,7 @@ struct Run {
     holder: Option<Holder>,
     /// When it starts, by the host's clock.
     start: Option<Nanos>,
-    before: (Counters, Option<Pauses>),
+    before: Before,
     next_look: Nanos,
     wait: Option<Wait>,
 }
@@ -147,7 +157,11 @@ impl Run {
     fn new(host: &mut impl Host, setting: Setting, trial: Trial) -> Result<Self> {
         ensure!((1..=MAX_LENGTH).contains(&trial.length), "a trial lasts at most 30 s");
         host.use_stamps(trial.stamped == Some(setting.me))?;
-        let before = (host.counters(), host.pauses());
+        let before = Before {
+            counters: host.counters(),
+            pauses: host.pauses(),
+            resets: host.audit().resets,
+        };
         let (engine, _) = host.split();
         let mut port = engine.port(PortId(0)).0.clone();
         port.dcqcn.set_named("cnp_dscp", &setting.cnp_dscp.to_string())?;
@@ -234,7 +248,7 @@ impl Run {
     }
 
     fn pauses(&self, host: &mut impl Host) -> Pauses {
-        let counted = host.pauses().zip(self.before.1);
+        let counted = host.pauses().zip(self.before.pauses);
         counted
             .map_or(self.tap.reading.pauses, |(now, before)| now.zip(before, u64::saturating_sub))
     }
@@ -269,15 +283,20 @@ impl Run {
         self.holder.iter_mut().for_each(|holder| holder.release(host, start, &mut self.tap));
         self.take_expiries(host);
         let (pauses, counters) = (self.pauses(host), host.counters());
-        let rise = |counter: Counter| counters[counter].saturating_sub(self.before.0[counter]);
-        let all = Counter::ALL.iter().copied();
-        let dropped: u64 =
-            all.clone().filter(|it| it.kind() == CounterKind::HostDrop).map(rise).sum();
-        let risen = all.filter(|counter| rise(*counter) > 0);
+        let rise =
+            |counter: Counter| counters[counter].saturating_sub(self.before.counters[counter]);
+        let risen = Counter::ALL.iter().copied().filter(|counter| rise(*counter) > 0);
+        let mut audit = host.audit();
+        audit.resets = audit.resets.saturating_sub(self.before.resets);
         self.flows.destroy(host.split().0);
         Reading {
-            tx_dropped: rise(Counter::HostTxDropped),
-            rx_dropped: dropped - rise(Counter::HostTxDropped),
+            tx_dropped: rise(Counter::HostTxDropped)
+                + rise(Counter::HostTxNicDropped)
+                + audit.unsent,
+            rx_dropped: rise(Counter::HostRxRingFull)
+                + rise(Counter::HostRxNoBuffer)
+                + rise(Counter::HostRxNicMissed),
+            audit,
             // A NIC may count the frames of a hold as its own.
             pushed_back: rise(Counter::TxPauseFrames)
                 + if self.holder.is_none() { pauses.sent } else { 0 },

@@ -219,6 +219,10 @@ impl Link for Tapped<'_> {
         self.link.has_backlog()
     }
 
+    fn patience(&self) -> Nanos {
+        self.link.patience()
+    }
+
     fn ready_at(&self) -> Nanos {
         self.link.ready_at()
     }

@@ -70,6 +70,10 @@ impl Host for Machine<'_> {
         self.engine.counters()
     }
 
+    fn audit(&mut self) -> xroce_nic::Audit {
+        xroce_nic::Audit::default()
+    }
+
     fn pauses(&mut self) -> Option<Pauses> {
         None
     }

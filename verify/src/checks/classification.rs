@@ -21,6 +21,28 @@ fn expected(session: &Session<'_>, dscp: u8) -> (Option<bool>, Option<bool>) {
     (of(plan.pfc), of(plan.ecn.priorities))
 }
 
+/// A sender that might not show the pauses that the plan has for a DSCP, if there is one. RoCE's own
+/// DSCP is judged in any case, since nothing passes without it.
+fn unfit_sender(session: &Session<'_>, dscp: u8) -> Option<usize> {
+    let priority = session.roce.priority_of(dscp);
+    let is_due = expected(session, dscp).0 == Some(true) && priority != session.roce.priority;
+    session.senders().find(|sender| is_due && !session.info(*sender).shows_pauses_on(priority))
+}
+
+/// Says which DSCPs cannot be judged with these senders, if any, and tells each what it lacks.
+fn unjudged(session: &mut Session<'_>) -> Option<String> {
+    let unfit: Vec<_> =
+        (0..64).filter_map(|dscp| Some((dscp, unfit_sender(session, dscp)?))).collect();
+    let dscps = ranges(unfit.iter().map(|(dscp, _)| *dscp));
+    for &(dscp, sender) in &unfit {
+        let (priority, doctor) = (session.roce.priority_of(dscp), session.doctor(sender));
+        session.find(sender, format!("its NIC has no PFC on priority {priority}, so it cannot show whether the switch pauses that. {doctor}"));
+    }
+    let name = session.name(unfit.first()?.1);
+    session.count("unjudged_dscps", &*dscps);
+    Some(format!("DSCP {dscps} not judged, since {name} has no PFC on that priority"))
+}
+
 fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> {
     // A missing pause is a fault only where one is due, so only there is it worth a full trial.
     let hasty = expected(session, dscp).0 != Some(true);
@@ -29,13 +51,13 @@ fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> 
     let (pauses, pressed) = (outcome.pauses(), session.is_pressed(&outcome, outcome.all()));
     let lossless = pauses.total() > 0;
     let (packets, marks) = (outcome.packets(outcome.all()), outcome.marked(outcome.all()));
-    let shares = [marks, packets.lost_in_fabric + packets.trimmed]
+    let shares = [marks, packets.uncounted() + packets.trimmed]
         .map(|count| 100.0 * count as f64 / packets.sent.max(1) as f64);
     Ok(Seen {
         dscp,
         paused: pauses.priorities(),
         lossless,
-        lossy: pressed && !lossless,
+        lossy: pressed && !lossless && !packets.is_in_doubt(),
         marked: marks > 0,
         shares,
     })
@@ -120,21 +142,27 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let Some(method) = session.congestion()?.method else {
         return unsure(session.never_congested()?);
     };
-    let seen = observe_all(session, method)?;
+    let all = observe_all(session, method)?;
+    let seen: Vec<_> =
+        all.iter().copied().filter(|it| unfit_sender(session, it.dscp).is_none()).collect();
     let sees_pauses = session.blind_sender().or(session.deaf_sender()).is_none();
+    // Otherwise a DSCP may be paused on a priority that is not counted, and dropped for want of headroom.
+    let sees_all_pauses =
+        sees_pauses && session.senders().all(|sender| session.info(sender).uncounted.is_empty());
     let lists = [
         ("lossless", dscps(&seen, |it| it.lossless)),
         ("marked", dscps(&seen, |it| it.marked)),
-        (if sees_pauses { "lossy" } else { "dropped" }, dscps(&seen, |it| it.lossy)),
+        (if sees_all_pauses { "lossy" } else { "dropped" }, dscps(&seen, |it| it.lossy)),
         ("undetermined", dscps(&seen, |it| !it.lossless && !it.lossy)),
     ];
     lists.iter().for_each(|(name, list)| {
         session.count(&format!("{name}_dscps"), list.as_deref().unwrap_or("none"))
     });
-    session.evidence.plots.push(plot(&seen));
+    session.evidence.plots.push(plot(&all));
     let shown = lists.iter().enumerate().filter(|(nth, (_, list))| *nth < 2 || list.is_some());
     let found: Vec<_> = shown
         .map(|(_, (name, list))| format!("{name}: {}", list.as_deref().unwrap_or("none")))
+        .chain(unjudged(session))
         .collect();
     let (found, faults) = (found.join("; "), faults(session, &seen, sees_pauses));
     if !faults.is_empty() {

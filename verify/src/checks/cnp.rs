@@ -85,9 +85,12 @@ fn under_load(session: &mut Session<'_>) -> Result<Judgement> {
             session.name(0)
         ));
     }
+    // The first sender takes the reverse traffic, so CNPs may be lost or wait in its own ring.
+    let doubt = outcome.readings[0].receiving_doubt().map(|why| (0, why));
     if 50 * sent.saturating_sub(came) > sent.max(100) {
         let summary = format!("{} of {sent} CNPs were lost under reverse traffic", sent - came);
-        return fail(summary, SHARED_QUEUE.into_iter().chain(["an ACL or a policer drops them"]));
+        let causes = SHARED_QUEUE.into_iter().chain(["an ACL or a policer drops them"]);
+        return Ok(fail(summary, causes)?.unless(session, doubt));
     }
     let delays = added_delays(session, &outcome)
         .filter(|_| session.is_pressed(&outcome, outcome.all().skip(1)));
@@ -108,10 +111,11 @@ fn under_load(session: &mut Session<'_>) -> Result<Judgement> {
     let (info, roce) = (session.info(receiver), &session.roce);
     let queue = |dscp| info.queues[roce.priority_under(&info.map(), dscp)];
     if info.hardware_pausing && queue(roce.cnp_dscp) == queue(roce.dscp) {
-        session.find(receiver, "its NIC sends CNPs and RoCE data from one queue. Give the CNPs' priority a traffic class of its own with `dcb ets`");
+        let doctor = session.doctor(receiver);
+        session.find(receiver, format!("its NIC sends CNPs and RoCE data from one queue, and should give each its own. {doctor}"));
         return unsure(format!("CNPs wait {waits}, but perhaps in the receiver's own queue"));
     }
-    fail(format!("CNPs wait {waits}"), SHARED_QUEUE)
+    Ok(fail(format!("CNPs wait {waits}"), SHARED_QUEUE)?.unless(session, doubt))
 }
 
 pub fn check(session: &mut Session<'_>) -> Result<Judgement> {

@@ -8,6 +8,14 @@ use crate::plan::USUAL_DSCP;
 use crate::session::{Seen, Session};
 
 pub fn review(session: &mut Session<'_>, check: Check, failure: Judgement) -> Result<Judgement> {
+    if let Some(host) = session.reset.filter(|_| check != Check::Dcbx) {
+        let name = session.name(host);
+        session.find(host, "its link went down or its rings were made anew during a trial, which loses packets. See `dmesg` there, and the switch's log");
+        return Ok(failure.or_host(
+            format!("packets were lost in a reset of the link of {name}"),
+            &format!("But the link of {name} was reset meanwhile: run it again"),
+        ));
+    }
     // These judge headers, advertisements and routes, which no watchdog changes.
     if matches!(check, Check::Path | Check::Dcbx | Check::Ecmp) {
         return Ok(failure);

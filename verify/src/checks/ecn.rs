@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Judgement, fail, pass, unsure};
+use super::{Judgement, fail, loser, pass, unsure};
 use crate::session::{Session, show_share, show_size};
 use crate::trial::NOT_ECT;
 
@@ -85,8 +85,9 @@ pub fn marking(session: &mut Session<'_>) -> Result<Judgement> {
         }
         0 => (
             format!(
-                "the fabric dropped {}",
-                show_share((packets.lost_in_fabric + packets.trimmed) as f64, packets.sent as f64)
+                "{} dropped {}",
+                loser(&packets),
+                show_share((packets.uncounted() + packets.trimmed) as f64, packets.sent as f64)
             ),
             vec![
                 NO_PROFILE,
@@ -100,13 +101,15 @@ pub fn marking(session: &mut Session<'_>) -> Result<Judgement> {
             vec![NO_PROFILE, KMIN_ABOVE_XOFF, &elsewhere],
         ),
     };
-    fail(
+    let failure = fail(
         format!(
             "congested but unmarked: {sign}, and none of {} packets was marked",
             packets.received
         ),
         causes,
-    )
+    )?;
+    // Without pauses, only the loss shows that a queue was full.
+    Ok(failure.unless(session, outcome.doubt(senders).filter(|_| pauses == 0 && !is_cleared)))
 }
 
 pub fn before_pfc(session: &mut Session<'_>) -> Result<Judgement> {

@@ -90,9 +90,11 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     );
     let fair_share = congestion.capacity / senders.len() as f64;
     let is_slow = session.speeds()?.iter().any(|speed| *speed < 1.2 * fair_share);
-    let is_deaf = congestion.outcome.packets(senders.clone()).lost_in_fabric > 0
+    let is_deaf = congestion.outcome.packets(senders.clone()).uncounted() > 0
         || session.deaf_sender().is_some();
-    let are_sound = !is_slow && !outcome.readings.iter().any(|reading| reading.is_starved());
+    let are_sound = !is_slow
+        && !outcome.readings.iter().any(|reading| reading.is_starved())
+        && outcome.doubt(outcome.all()).is_none();
     // DCQCN takes its time to converge, and how long is the hosts' doing. Tail drop is a lottery.
     let fairest = jain(&controlled).max(jain(&open));
     // It has one trial's time before the shares count, and learns of a queue only through it.

@@ -22,7 +22,7 @@ use xroce_nic::Nanos;
 
 use crate::Plan;
 use crate::protocol::{Bench, VERSION};
-use crate::report::{CheckReport, FORMAT_VERSION, Report, Verdict, rounded};
+use crate::report::{CheckReport, FORMAT_VERSION, Packets, Report, Verdict, rounded};
 use crate::session::{Session, Stage, show_time};
 
 macro_rules! checks {
@@ -139,6 +139,26 @@ impl Judgement {
             ..self
         }
     }
+
+    /// Takes back a FAIL that rests on lost packets, if there is `doubt` about a host: one that may have
+    /// lost them without counting, and why.
+    fn unless(self, session: &mut Session<'_>, doubt: Option<(usize, &str)>) -> Self {
+        let Some((host, why)) = doubt.filter(|_| self.verdict == Verdict::Fail) else {
+            return self;
+        };
+        let name = session.name(host);
+        session
+            .find(host, format!("its counters cannot rule it out as the place of a loss: {why}"));
+        self.or_host(
+            format!("{name} lost them itself, without counting"),
+            &format!("But xroce cannot tell the fabric's loss from that of {name}: the switch's drop counters can"),
+        )
+    }
+}
+
+/// Who has lost these packets, as far as is known.
+fn loser(packets: &Packets) -> &'static str {
+    if packets.is_in_doubt() { "the fabric or a host" } else { "the fabric" }
 }
 
 fn judged(verdict: Verdict, summary: impl Into<String>) -> Result<Judgement> {

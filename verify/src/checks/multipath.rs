@@ -216,7 +216,7 @@ pub fn srv6(session: &mut Session<'_>) -> Result<Judgement> {
             )
         })
     };
-    if let Some(dead) = those(&|index| 2 * outcome.packets([index]).lost_in_fabric > PACKETS) {
+    if let Some(dead) = those(&|index| 2 * outcome.packets([index]).uncounted() > PACKETS) {
         return fail(
             format!("packets are lost on {dead}"),
             [

@@ -103,7 +103,7 @@ fn find_missing(outcome: &Outcome, group: &[usize], faults: &mut Faults) -> Opti
     let (arrived, missing): (Vec<usize>, Vec<usize>) =
         group.iter().partition(|index| outcome.got(**index).packets > 0);
     let longest = arrived.iter().map(|index| streams[*index].size).max();
-    let is_lost = |index: &usize| outcome.packets([*index]).lost_in_fabric >= ROUNDS;
+    let is_lost = |index: &usize| outcome.packets([*index]).uncounted() >= ROUNDS;
     let Some(stream) = missing.into_iter().find(is_lost).map(|index| &streams[index]) else {
         return longest;
     };

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Judgement, fail, pass, skip, unsure};
+use super::{Judgement, fail, loser, pass, skip, unsure};
 use crate::session::{
     Honour, Method, Outcome, Session, percentile, show_rate, show_share, show_time,
 };
@@ -45,7 +45,7 @@ fn loss_despite_pauses(
             session.name(sender)
         ));
     }
-    let lost = outcome.packets(session.senders()).lost_in_fabric * outcome.sent(0).frame_bytes();
+    let lost = outcome.packets(session.senders()).uncounted() * outcome.sent(0).frame_bytes();
     let overrun = |sender: usize| {
         outcome.readings[sender].pauses.total() * session.info(sender).overrun_bytes
     };
@@ -72,7 +72,33 @@ fn loss_despite_pauses(
             "But the receiver did not keep up: give it an idle core, or use a slower port",
         ));
     }
-    Ok(failure)
+    Ok(failure.unless(session, outcome.doubt(session.senders())))
+}
+
+/// Judges loss that came without any pause.
+fn loss_without_pauses(
+    session: &mut Session<'_>,
+    outcome: &Outcome,
+    loss: &str,
+    misplaced: &str,
+) -> Result<Judgement> {
+    if let Some(sender) = session.blind_sender().or(session.deaf_sender()) {
+        return unsure(format!(
+            "{loss}, but {} could have been paused without showing it",
+            session.name(sender)
+        ));
+    }
+    let mut causes = vec![
+        "PFC is off",
+        "PFC is on the wrong priority",
+        misplaced,
+        "WRED drops in the lossless queue before XOFF is reached",
+    ];
+    if session.senders().all(|sender| session.info(sender).misses_link_pauses) {
+        causes.push("the port uses global pause (802.3x), which these NICs do not count");
+    }
+    let failure = fail(format!("{loss}, and sent no pause"), causes)?;
+    Ok(failure.unless(session, outcome.doubt(session.senders())))
 }
 
 pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {
@@ -84,6 +110,9 @@ pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {
     session.count("sent", packets.sent);
     session.count("lost_in_fabric", packets.lost_in_fabric);
     session.count("lost_in_hosts", in_hosts);
+    if packets.lost_unplaced > 0 {
+        session.count("lost_unplaced", packets.lost_unplaced);
+    }
     if session.senders().any(|sender| session.info(sender).counts_pauses != Some(false)) {
         session.count("pauses", pauses.pfc[priority]);
         session.count(
@@ -115,9 +144,10 @@ pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {
             ),
         };
     }
-    let dropped = packets.lost_in_fabric + packets.trimmed;
+    let dropped = packets.uncounted() + packets.trimmed;
     let loss = format!(
-        "the fabric lost {dropped} of {} packets ({})",
+        "{} lost {dropped} of {} packets ({})",
+        loser(&packets),
         packets.sent,
         show_share(dropped as f64, packets.sent as f64)
     );
@@ -125,21 +155,7 @@ pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {
         "DSCP {dscp} lands in another priority: DSCP is not trusted, or is mapped elsewhere"
     );
     match pauses.priorities() {
-        paused if paused.is_empty() => match session.blind_sender().or(session.deaf_sender()) {
-            Some(sender) => unsure(format!(
-                "{loss}, but {} could have been paused without showing it",
-                session.name(sender)
-            )),
-            None => fail(
-                format!("{loss}, and sent no pause"),
-                [
-                    "PFC is off",
-                    "PFC is on the wrong priority",
-                    &misplaced,
-                    "WRED drops in the lossless queue before XOFF is reached",
-                ],
-            ),
-        },
+        paused if paused.is_empty() => loss_without_pauses(session, outcome, &loss, &misplaced),
         paused if !paused.has(priority) => fail(
             format!("the senders were paused on priority {paused}, not {priority}"),
             ["PFC is on the wrong priority", &misplaced],
@@ -337,7 +353,17 @@ pub fn isolation(session: &mut Session<'_>) -> Result<Judgement> {
     }
     let (info, is_starved) = (session.info(0), outcome.readings[receiver].is_starved());
     if info.queues[other] == info.queues[roce.priority] || packets.sent < 300 {
-        session.find(0, format!("priority {other} waits while {} is paused, or the host stalls. Give each a traffic class of its own with `dcb ets`", roce.priority));
+        let advice = match info.hardware_pausing {
+            true => format!("Each needs a transmit queue of its own. {}", session.doctor(0)),
+            false => "Give it an idle core".into(),
+        };
+        session.find(
+            0,
+            format!(
+                "priority {other} waits while {} is paused, or the host stalls. {advice}",
+                roce.priority
+            ),
+        );
         return unsure("the sender itself held the other priority back");
     }
     let flowed = format!(
@@ -350,16 +376,19 @@ pub fn isolation(session: &mut Session<'_>) -> Result<Judgement> {
             format!("pausing priority {} also stopped priority {other}", roce.priority),
             [same_queue],
         ),
-        _ if 10 * packets.lost_in_fabric > packets.sent => fail(
+        _ if 10 * packets.uncounted() > packets.sent => Ok(fail(
             format!(
                 "priority {other} lost {} of {} packets while {} was congested",
-                packets.lost_in_fabric, packets.sent, roce.priority
+                packets.uncounted(),
+                packets.sent,
+                roce.priority
             ),
             [
                 "the lossless class takes the whole shared buffer",
                 "it is served with strict priority",
             ],
-        ),
+        )?
+        .unless(session, outcome.doubt([bystander]))),
         Some(share) if share > 0.3 => unsure(format!(
             "{} of the other priority's packets were late: the hosts' timing may be too unsteady",
             show_share(share, 1.0)

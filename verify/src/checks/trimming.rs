@@ -28,7 +28,7 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         let untrimmed = fail(
             format!(
                 "{} packets of DSCP {dscp} were lost, and none arrived trimmed",
-                packets.lost_in_fabric
+                packets.uncounted()
             ),
             ["trimming is off for that queue", "trimmed packets are too short to hold a BTH"],
         );
@@ -45,7 +45,7 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
                     "The switch's trim counters tell whether it sent any",
                 )
             }),
-            _ => untrimmed,
+            _ => Ok(untrimmed?.unless(session, outcome.doubt(outcome.all()))),
         };
     }
     let found = format!(
@@ -61,11 +61,12 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
             ["the trimming size or DSCP differs from the plan"],
         );
     }
-    if 10 * packets.lost_in_fabric > packets.trimmed {
-        return fail(
-            format!("{found}, but {} were dropped", packets.lost_in_fabric),
+    if 10 * packets.uncounted() > packets.trimmed {
+        let failure = fail(
+            format!("{found}, but {} were dropped", packets.uncounted()),
             ["the queue for trimmed packets is too small, or is not served first"],
-        );
+        )?;
+        return Ok(failure.unless(session, outcome.doubt(outcome.all())));
     }
-    pass(format!("{found}, and {} dropped", packets.lost_in_fabric))
+    pass(format!("{found}, and {} dropped", packets.uncounted()))
 }

@@ -48,6 +48,11 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         return skip(reason);
     }
     if session.honour()?.tight == 0 {
+        if session.info(receiver).sends_pauses.is_none() {
+            return skip(
+                "it needs pause frames, and the receiver's NIC may drop those that software sends: see pfc-honoured",
+            );
+        }
         return unsure("pauses do not stop the queue, so there can be no storm: see pfc-honoured");
     }
     let (on, planned) = (storm(plan), &plan.watchdog);
@@ -75,7 +80,7 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         return unsure("the storm had a gap in our own pause frames");
     };
 
-    let (journeys, lost) = (outcome.journeys(0), outcome.packets([0, 1]).lost_in_fabric);
+    let (journeys, lost) = (outcome.journeys(0), outcome.packets([0, 1]).uncounted());
     let during = || journeys.iter().filter(|(left, _)| *left > held.from + LEAD as Time / 2);
     let first_arrival = during().map(|(_, arrival)| arrival.1).min();
     let forwards = first_arrival.is_some_and(|time| time < held.until);

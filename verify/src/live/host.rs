@@ -8,21 +8,20 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use socket2::{Domain, Protocol, Socket, Type};
 use xroce_fabric::scenario::limits;
+use xroce_nic::drivers::NicState;
 use xroce_nic::host::{
     Dcb, Dcbx, Features, HardwarePauses, HardwareStamps, Interface, NextHop, namespace,
 };
-use xroce_nic::link::{BATCH, Link};
-use xroce_nic::wire::{MAX_FRAME, UsidPath};
+use xroce_nic::link::Link;
+use xroce_nic::wire::UsidPath;
 use xroce_nic::{
-    Counters, Datapath, Device, DeviceConfig, Engine, LinkHints, Nanos, Path, PathConfig, Qpn, Rate,
+    Audit, Counters, Datapath, Device, DeviceConfig, Engine, LinkHints, Nanos, Path, PathConfig,
+    Qpn, Rate,
 };
 
 use crate::agent::{Host, expired_port};
 use crate::protocol::{Advertisement, Attachment, HostInfo};
 use crate::trial::Pauses;
-
-/// bnxt's firmware hands its counters over once a second.
-const BNXT_LAG: Nanos = 1_100_000_000;
 
 pub struct LiveHost {
     device: Device,
@@ -40,11 +39,10 @@ pub fn describe(device: &Device) -> Result<HostInfo> {
     let (interface, driver, port) =
         (device.interface(), device.driver(), device.interface().port()?);
     let (hints, features) = (LinkHints::parse(&port.alias), Features::of(&port.name, driver));
-    let counted = HardwarePauses::of(&port.name, &driver.name)
-        .priorities
-        .iter()
-        .any(|it| it.rx.pause.is_some());
-    let mut warnings = Vec::from_iter(device.roce_conflict());
+    let counted =
+        HardwarePauses::of(&port.name, driver).priorities.iter().any(|it| it.rx.pause.is_some());
+    let mut warnings: Vec<_> =
+        device.roce_conflict().into_iter().chain(device.arp_conflict()).collect();
     if features.strips_tags && interface.vlan.is_some() {
         warnings.push(format!("its NIC strips VLAN tags, so the PCP cannot be seen. End that with `ethtool -K {} rxvlan off`", port.name));
     }
@@ -60,28 +58,19 @@ pub fn describe(device: &Device) -> Result<HostInfo> {
             .ok()
             .map(|_| text)
     });
-    let info = HostInfo::of_port(device.settings().0);
+    let nic = NicState::read(interface, &port, driver);
+    let tx_ring = driver.tx_ring.unwrap_or(0) as usize;
+    let mut info = HostInfo::of_nic(device.settings().0, &nic, device.datapath().datapath, tx_ring);
+    // A virtual function, or old firmware, lacks counters that its driver otherwise has.
+    if !counted && !nic.counted_priorities().is_empty() {
+        info.counts_pauses = Some(false);
+    }
     Ok(HostInfo {
         driver: driver.name.clone(),
-        datapath: device.datapath().datapath.name().into(),
         mtu: device.mtu().bytes(),
         addresses: device.gids().entries().iter().map(|(_, address)| *address).collect(),
         tagged: interface.vlan.is_some(),
-        // A hypervisor may keep pause frames from its guests.
-        counts_pauses: if driver.is_virtual() {
-            (driver.name == "veth").then_some(true)
-        } else {
-            Some(counted)
-        },
-        counter_lag_ns: if driver.name == "bnxt_en" { BNXT_LAG } else { 0 },
-        overrun_bytes: if driver.is_virtual() { (BATCH * MAX_FRAME) as u64 } else { 0 },
-        sends_pauses: driver.sends_pauses(),
         configured: !driver.is_virtual() || hints.pfc.is_some(),
-        queues: if driver.is_virtual() {
-            info.queues
-        } else {
-            device.datapath().class_queues.unwrap_or_default()
-        },
         warnings,
         profile,
         ..info
@@ -171,9 +160,13 @@ impl Host for LiveHost {
         self.active().counters()
     }
 
+    fn audit(&mut self) -> Audit {
+        self.active().audit()
+    }
+
     fn pauses(&mut self) -> Option<Pauses> {
         let driver = Some(self.device.driver()).filter(|driver| !driver.is_virtual())?;
-        let counted = HardwarePauses::of(&self.port.name, &driver.name);
+        let counted = HardwarePauses::of(&self.port.name, driver);
         Some(Pauses {
             pfc: counted.priorities.map(|it| it.rx.pause.unwrap_or(0)),
             link_wide: counted.link_wide[0].unwrap_or(0),

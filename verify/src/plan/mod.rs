@@ -1,5 +1,6 @@
 //! What the switch is expected to be set to.
 
+mod goal;
 mod sonic;
 
 use std::fmt::{self, Display};
@@ -14,6 +15,7 @@ use crate::HostInfo;
 
 /// The habit of NVIDIA's guides.
 pub(crate) const USUAL_DSCP: u8 = 26;
+pub(crate) const USUAL_CNP_DSCP: u8 = 48;
 const USUAL_PRIORITY: usize = 3;
 
 /// Where a plan comes from. Each part overrules those before it.
@@ -261,7 +263,7 @@ impl Plan {
                     if map.table().len() == 64 { self.pcp.unwrap_or(priority as u8) } else { pcp }
                 },
             );
-        Roce { dscp, priority, cnp_dscp: self.cnp_dscp.unwrap_or(48), map, pcp }
+        Roce { dscp, priority, cnp_dscp: self.cnp_dscp.unwrap_or(USUAL_CNP_DSCP), map, pcp }
     }
 
     /// The same with the class that was tested.

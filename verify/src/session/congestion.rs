@@ -62,7 +62,7 @@ pub struct Seen {
     pub paused: Priorities,
     /// It brought pauses of any kind.
     pub lossless: bool,
-    /// It overflowed without any.
+    /// It overflowed without any, and not in a host.
     pub lossy: bool,
     pub marked: bool,
     /// The percentages that were marked, and that the fabric lost or trimmed.
@@ -227,7 +227,7 @@ impl Session<'_> {
     /// more of them than it does when idle.
     pub fn is_pressed(&self, outcome: &Outcome, streams: impl IntoIterator<Item = usize>) -> bool {
         let packets = outcome.packets(streams);
-        let share = (packets.lost_in_fabric + packets.trimmed) as f64 / packets.sent.max(1) as f64;
+        let share = (packets.uncounted() + packets.trimmed) as f64 / packets.sent.max(1) as f64;
         outcome.pauses().total() > 0
             || share >= 0.05 + 3.0 * self.shared.idle.map_or(0.0, |idle| idle.loss)
     }
@@ -266,7 +266,7 @@ impl Session<'_> {
         let gap = stream.gap.clamp(self.span / 1000, 100_000_000);
         let outcome = self.run(Trial::new(self.span.max(16 * gap), [Stream { gap, ..stream }]))?;
         let packets = outcome.packets([0]);
-        let loss = packets.lost_in_fabric as f64 / packets.sent.max(1) as f64;
+        let loss = packets.uncounted() as f64 / packets.sent.max(1) as f64;
         Ok(Idle { received: packets.received, marked: outcome.marked([0]), loss })
     }
 
@@ -357,16 +357,21 @@ impl Session<'_> {
         let (dscp, priority, mut first) = (self.roce.dscp, self.roce.priority, None);
         for sender in self.senders() {
             let info = self.info(sender);
-            let text = match self.roce.priority_under(&info.map(), dscp) {
+            let fault = match self.roce.priority_under(&info.map(), dscp) {
                 _ if !info.hardware_pausing => continue,
                 own if own != priority => format!(
-                    "its NIC puts DSCP {dscp} in priority {own}, not {priority}. Map it with `dcb app add dev IF dscp-prio {dscp}:{priority}`"
+                    "its NIC puts DSCP {dscp} in priority {own}, and needs `dscp-prio {dscp}:{priority}`"
                 ),
-                _ if info.lossless().has(priority) => continue,
-                _ => format!(
-                    "its NIC has no PFC on priority {priority}. Turn it on with `dcb pfc set dev IF prio-pfc {priority}:on`"
+                _ if !info.lossless().has(priority) => format!(
+                    "its NIC has no PFC on priority {priority}, and needs `prio-pfc {priority}:on`"
                 ),
+                _ if info.unreached.contains(&priority) => format!(
+                    "its datapath, {}, sends priority {priority} by another class's queue, which pauses do not stop",
+                    info.datapath
+                ),
+                _ => continue,
             };
+            let text = format!("{fault}. {}", self.doctor(sender));
             self.find(sender, text);
             first.get_or_insert(sender);
         }
@@ -409,7 +414,7 @@ impl Session<'_> {
                 honour.resumed = honour.resumed.into_iter().chain(resumed).min();
             }
         }
-        honour.lost = outcome.packets([0]).lost_in_fabric;
+        honour.lost = outcome.packets([0]).uncounted();
         Ok(*self.shared.honour.insert(honour))
     }
 

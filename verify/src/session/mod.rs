@@ -10,14 +10,14 @@ use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use xroce_nic::{Nanos, Rate};
+use xroce_nic::{Nanos, Priorities, Rate};
 
 pub use congestion::{Congestion, Honour, Idle, Method, Reach, Seen, Solo};
 pub use fit::{Curve, Interval, Marks};
 pub use outcome::{Outcome, percentile};
 pub use surge::Survey;
 
-use crate::plan::Roce;
+use crate::plan::{Roce, USUAL_CNP_DSCP};
 use crate::protocol::{Advertisement, Bench, HostInfo, Offer, Reply, Request, Setting};
 use crate::report::{CheckReport, Finding, HostReport, Packets, rounded};
 use crate::trial::{Stream, Time, Trial};
@@ -75,6 +75,8 @@ pub struct Session<'a> {
     /// A host that paused its port of its own accord, in a trial that then lost lossless packets
     /// to it. The watchdog may have acted, and its effect outlasts that trial.
     pub storming: Option<usize>,
+    /// A host whose link or rings were reset, in a trial that lost packets.
+    pub reset: Option<usize>,
     /// Every DSCP under overload, once they have been tried.
     pub classes: Option<Rc<[Seen]>>,
     /// What the check that is running has gathered.
@@ -136,6 +138,7 @@ impl<'a> Session<'a> {
             addresses: addresses(&infos, options.ipv6)?,
             findings: Vec::new(),
             storming: None,
+            reset: None,
             classes: None,
             evidence: CheckReport::default(),
             stage: Stage { check: Check::Path, start: 0, before: 0.0, own: 0.0, all: 1.0 },
@@ -178,6 +181,19 @@ impl<'a> Session<'a> {
         if !self.findings.contains(&finding) {
             self.findings.push(finding);
         }
+    }
+
+    /// Names the command that says how to set a host up for RoCE's class.
+    pub fn doctor(&self, host: usize) -> String {
+        let Roce { dscp, priority, cnp_dscp, .. } = self.roce;
+        let pfc = self.plan.pfc.unwrap_or(Priorities::NONE) | Priorities::only(priority);
+        let interface = self.info(host).name.rsplit_once(':').map_or("IF", |(_, name)| name);
+        let mut command =
+            format!("xroce doctor -d {interface} --dscp {dscp} --priority {priority} --pfc {pfc}");
+        if cnp_dscp != USUAL_CNP_DSCP {
+            command += &format!(" --cnp-dscp {cnp_dscp}");
+        }
+        format!("`{command}`, or doctor with the same plan, says how")
     }
 
     pub fn count(&mut self, name: &str, value: impl Into<Value>) {
@@ -337,8 +353,7 @@ impl<'a> Session<'a> {
         };
         let packets = outcome.packets(outcome.all().filter(is_lossless));
         // A watchdog that forwards moves the loss to the host.
-        outcome.readings[host].pushed_back > 0
-            && packets.lost_in_fabric + packets.lost_at_receiver > 0
+        outcome.readings[host].pushed_back > 0 && packets.uncounted() + packets.lost_at_receiver > 0
     }
 
     fn book(&mut self, outcome: &mut Outcome, start: Nanos) {
@@ -347,6 +362,9 @@ impl<'a> Session<'a> {
             .or((0..self.hosts.len()).find(|host| self.may_have_stormed(outcome, *host)));
         let packets: Packets = outcome.packets(outcome.all());
         self.evidence.packets += packets;
+        if packets.lost_unplaced > 0 {
+            self.reset = self.reset.or(outcome.readings.iter().position(|it| it.reset().is_some()));
+        }
         for (index, reading) in outcome.readings.iter_mut().enumerate() {
             let host = &mut self.hosts[index];
             let pauses = reading
@@ -375,7 +393,7 @@ impl<'a> Session<'a> {
                 self.find(index, "it does not keep up with what arrives, so its own drops are not counted against the switch. Give it an idle core, or use a slower port");
             }
             if reading.tx_dropped > 0 {
-                self.find(index, "its kernel or driver refuses some frames, which are not counted against the switch");
+                self.find(index, "its kernel, driver or NIC refuses some frames or never sends them, which are not counted against the switch");
             }
         }
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::LazyLock;
 
 use crate::report::{Packets, Plot};
-use crate::trial::{BINS, Pauses, Reading, Sample, Tally, Time, Trial};
+use crate::trial::{BINS, Pauses, Reading, Sample, Stream, Tally, Time, Trial};
 
 pub struct Outcome {
     pub trial: Trial,
@@ -58,12 +58,34 @@ impl Outcome {
             missing.min(senders.iter().map(|host| self.readings[*host].tx_dropped).sum());
         let dropped = receivers.iter().map(|host| self.readings[*host].rx_dropped).sum();
         let lost_at_receiver = (missing - lost_at_sender).min(dropped);
+        let uncounted = missing - lost_at_sender - lost_at_receiver;
+        let is_open = senders.iter().any(|host| self.readings[*host].reset().is_some())
+            || receivers.iter().any(|host| self.readings[*host].receiving_doubt().is_some());
+        let in_drivers = senders.iter().map(|host| self.readings[*host].audit.in_driver).sum();
+        let lost_unplaced = if is_open { uncounted } else { uncounted.min(in_drivers) };
         Packets {
             lost_at_sender,
             lost_at_receiver,
-            lost_in_fabric: missing - lost_at_sender - lost_at_receiver,
+            lost_unplaced,
+            lost_in_fabric: uncounted - lost_unplaced,
             ..packets
         }
+    }
+
+    /// A host that may have lost packets of some streams without counting them, and why. `None` if most
+    /// of their loss is surely the fabric's.
+    pub fn doubt(&self, streams: impl IntoIterator<Item = usize> + Clone) -> Option<(usize, &str)> {
+        if !self.packets(streams.clone()).is_in_doubt() {
+            return None;
+        }
+        streams.into_iter().find_map(|index| {
+            let Stream { from, to, .. } = self.trial.streams[index];
+            let (sender, receiver) = (&self.readings[from], &self.readings[to]);
+            let is_held =
+                (sender.audit.in_driver > 0).then_some("its driver had not finished sending");
+            let at_sender = sender.reset().or(is_held).map(|why| (from, why));
+            receiver.receiving_doubt().map(|why| (to, why)).or(at_sender)
+        })
     }
 
     pub fn marked(&self, streams: impl IntoIterator<Item = usize>) -> u64 {

@@ -197,7 +197,7 @@ impl Session<'_> {
             (outcome.packets(outcome.all()), &outcome.readings[self.receiver()]);
         let mut survey = Survey { hardware_stamps: receiver.hardware_stamps, ..recipe.empty() };
         let (is_paused, is_lossy) =
-            (outcome.pauses().total() > 0, packets.lost_in_fabric + packets.trimmed > 0);
+            (outcome.pauses().total() > 0, packets.uncounted() + packets.trimmed > 0);
         match () {
             // The socket that has stamps is the slower one.
             () if receiver.is_starved() && std::mem::take(&mut recipe.stamped) => {

@@ -1,5 +1,6 @@
 //! A bench in virtual time: the agents, on hosts of a scenario's case.
 
+mod card;
 mod nic;
 
 use std::collections::VecDeque;
@@ -13,13 +14,15 @@ use xroce_fabric::sim::{Network, Port, Turn};
 use xroce_nic::link::Link;
 use xroce_nic::wire::UsidPath;
 use xroce_nic::wire::lldp::Lldp;
-use xroce_nic::{Counters, Engine, NEVER, Nanos, Path, PortId};
+use xroce_nic::{Audit, Counters, Engine, NEVER, Nanos, Path, PortId};
 
+pub use card::Card;
 pub use nic::Physical;
 
 use crate::agent::{Agent, Host, expired_port};
 use crate::protocol::{Advertisement, Bench, HostInfo, Reply, Request};
 use crate::trial::{MAX_LENGTH, Pauses};
+use card::Hardware;
 use nic::Nic;
 
 /// The longest that a request or a reply takes.
@@ -28,6 +31,7 @@ const CONTROL_DELAY: Nanos = 20_000;
 /// What kind of host one is.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a run has one for each of a few hosts")]
 pub enum Model {
     /// One on a virtual link, where xroce obeys and sends pause frames.
     #[default]
@@ -129,8 +133,12 @@ impl Host for View<'_, '_> {
         counters
     }
 
+    fn audit(&mut self) -> Audit {
+        self.machine.nic.as_ref().map(Nic::audit).unwrap_or_default()
+    }
+
     fn pauses(&mut self) -> Option<Pauses> {
-        self.machine.nic.as_ref().map(Nic::pauses)
+        self.machine.nic.as_ref()?.pauses()
     }
 
     fn expiry(&mut self) -> Option<(IpAddr, u16)> {
@@ -178,7 +186,6 @@ impl<'a> Simulation<'a> {
             let (machine, info) = this.machine(case, index, *model);
             this.hosts.push(HostInfo {
                 name: (*name).into(),
-                datapath: "simulated".into(),
                 mtu: case.topology.shape.mtu.bytes(),
                 addresses: vec![address],
                 configured: true,
@@ -194,15 +201,22 @@ impl<'a> Simulation<'a> {
         let mut engine = self.network.engine(index);
         let mut config = engine.port(PortId(0)).0.clone();
         let physical = if let Model::Physical(physical) = model { Some(physical) } else { None };
-        config.software_pause = physical.is_none();
-        let info = HostInfo {
-            driver: physical.map_or("virtual", |_| "physical").into(),
-            counts_pauses: Some(physical.is_none_or(|it| it.counts_pauses)),
-            counter_lag_ns: physical.map_or(0, |it| it.counter_lag),
-            sends_pauses: Some(physical.is_none()),
-            ..HostInfo::of_port(&config)
+        let (hardware, info) = match physical {
+            Some(Physical { card: Some(card), .. }) => card.install(case, &mut config),
+            _ => {
+                config.software_pause = physical.is_none();
+                let info = HostInfo {
+                    driver: physical.map_or("virtual", |_| "physical").into(),
+                    datapath: "simulated".into(),
+                    counts_pauses: Some(physical.is_none_or(|it| it.counts_pauses)),
+                    counter_lag_ns: physical.map_or(0, |it| it.counter_lag),
+                    sends_pauses: Some(physical.is_none()),
+                    ..HostInfo::of_port(&config)
+                };
+                (Hardware::default(), info)
+            }
         };
-        let nic = physical.map(|physical| Nic::new(physical, &config, self.rng.random()));
+        let nic = physical.map(|physical| Nic::new(physical, hardware, &config, self.rng.random()));
         let clock = physical
             .map_or((0, 0), |_| (self.rng.random_range(0..1 << 40), self.rng.random_range(0..100)));
         engine.configure_port(PortId(0), config);

@@ -1,7 +1,8 @@
 //! A model of a physical NIC, between a host's engine and its simulated port.
 //!
-//! It has a transmit ring for each priority, obeys pauses itself and shows them only as counters.
-//! It sends none. Frames take a random time through it, each way.
+//! By default it has a transmit ring for each priority, obeys pauses itself and shows them only as
+//! counters, and sends none. A [`Card`] makes it behave as one driver's NICs do. Frames take a random
+//! time through it, each way.
 
 use std::collections::VecDeque;
 
@@ -9,14 +10,14 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use xroce_fabric::sim::Port;
 use xroce_nic::link::{Fill, Link, Stamp};
-use xroce_nic::wire::{Frame, FrameMut, MAX_FRAME, Pause};
+use xroce_nic::wire::{Datagram, Frame, FrameMut, MAX_FRAME, Pause, ROCE_PORT};
 use xroce_nic::{Arbiter, Counter, Counters, NEVER, Nanos, Pacer, PauseReceiver, PortConfig};
-use xroce_nic::{Priorities, Rate};
+use xroce_nic::{Audit, Priorities, Rate};
 
+use super::card::{Card, Hardware};
 use crate::trial::Pauses;
 
-const TX_RING: usize = 128;
-const RX_RING: usize = 1024;
+pub(super) const TX_RING: usize = 128;
 
 /// How a modelled NIC and its host behave. By default they are sound.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +41,8 @@ pub struct Physical {
     pub send_rate: Option<Rate>,
     /// The most that its host can receive.
     pub receive_rate: Option<Rate>,
+    /// Its driver and its settings, if it is to be more than an ideal NIC.
+    pub card: Option<Card>,
 }
 
 impl Default for Physical {
@@ -54,92 +57,156 @@ impl Default for Physical {
             keeps_roce: false,
             send_rate: None,
             receive_rate: None,
+            card: None,
         }
     }
 }
 
-/// A frame, and when it is through.
-type Ring = VecDeque<(Nanos, Vec<u8>)>;
+impl From<Card> for Physical {
+    fn from(card: Card) -> Self {
+        let (stamps, counter_lag) = (card.driver.stamps_frames, card.driver.counter_lag);
+        Self { stamps, counter_lag, card: Some(card), ..Self::default() }
+    }
+}
+
+/// A frame in a transmit ring.
+struct Queued {
+    /// When it may leave.
+    due: Nanos,
+    priority: usize,
+    frame: Vec<u8>,
+}
+
+/// What a NIC's counters hold.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    pauses: Pauses,
+    overflowed: u64,
+}
 
 pub struct Nic {
     model: Physical,
+    hardware: Hardware,
     config: PortConfig,
     now: Nanos,
     /// What its host's clock reads then.
     local: Nanos,
-    tx: [Ring; 8],
-    rx: Ring,
+    /// One for each of the hardware's rings.
+    tx: Vec<VecDeque<Queued>>,
+    /// Each frame, with the time from which the host can take it.
+    rx: VecDeque<(Nanos, Vec<u8>)>,
     /// When each frame of `rx` arrived, and the one that was taken last.
     arrivals: (VecDeque<Nanos>, Nanos),
     arbiter: Arbiter,
     paused: PauseReceiver,
-    /// The pauses so far, those that the counters show, and when they were last brought up to date.
-    counted: (Pauses, Pauses, Nanos),
+    /// The counts so far, those that the counters show, and when they were last brought up to date.
+    total: Counts,
+    shown: Counts,
+    shown_at: Nanos,
     /// What holds the host to its rates: sending, then receiving.
     limits: [Option<Pacer>; 2],
     /// The priorities for which the engine had nothing when it was last asked.
     idle: Priorities,
-    overflowed: u64,
     room: Box<[u8; MAX_FRAME]>,
     rng: ChaCha8Rng,
 }
 
 impl Nic {
-    pub fn new(model: Physical, config: &PortConfig, seed: u64) -> Self {
+    pub fn new(model: Physical, hardware: Hardware, config: &PortConfig, seed: u64) -> Self {
         Self {
             model,
             config: config.clone(),
             now: 0,
             local: 0,
-            tx: Default::default(),
-            rx: Ring::new(),
+            tx: hardware.rings.iter().map(|_| VecDeque::new()).collect(),
+            hardware,
+            rx: VecDeque::new(),
             arrivals: Default::default(),
             arbiter: Arbiter::new(config.qos.weights),
             paused: PauseReceiver::default(),
-            counted: Default::default(),
+            total: Counts::default(),
+            shown: Counts::default(),
+            shown_at: 0,
             limits: [model.send_rate, model.receive_rate].map(|rate| Some(Pacer::new(rate?, 1))),
             idle: Priorities::ALL,
-            overflowed: 0,
             room: Box::new([0; _]),
             rng: ChaCha8Rng::seed_from_u64(seed),
         }
     }
 
     pub fn advance(&mut self, now: Nanos, local: Nanos) {
-        let ((total, shown, since), lag) = (&mut self.counted, self.model.counter_lag);
-        if now >= *since + lag {
-            (*shown, *since) = (*total, now - now.checked_rem(lag).unwrap_or(0));
+        let lag = self.model.counter_lag;
+        if now >= self.shown_at + lag {
+            self.shown = self.total;
+            self.shown_at = now - now.checked_rem(lag).unwrap_or(0);
         }
         (self.now, self.local) = (now, local);
     }
 
-    pub fn pauses(&self) -> Pauses {
-        Some(self.counted.1).filter(|_| self.model.counts_pauses).unwrap_or_default()
+    /// Its pause counters, unless it leaves pause frames to its host.
+    pub fn pauses(&self) -> Option<Pauses> {
+        let shown = if self.model.counts_pauses { self.shown.pauses } else { Pauses::default() };
+        (!self.config.software_pause).then_some(shown)
+    }
+
+    pub fn audit(&self) -> Audit {
+        Audit {
+            unsent: self.tx.iter().map(|ring| ring.len() as u64).sum(),
+            blind: self.hardware.blind.map(String::from),
+            ..Audit::default()
+        }
     }
 
     pub fn deliver(&mut self, frame: Vec<u8>) {
-        let Some(pause) = Pause::parse(&frame) else {
-            if self.model.keeps_roce {
-                return;
-            }
-            if self.rx.len() == RX_RING {
-                return self.overflowed += 1;
-            }
-            // As under interrupt moderation, a frame that finds others waiting shares their wait.
-            let waiting = self.rx.back().map(|(due, _)| *due).filter(|due| *due > self.now);
-            let due = waiting.unwrap_or(self.now + self.rng.random_range(0..=self.model.rx_jitter));
-            self.rx.push_back((due, frame));
-            return self.arrivals.0.push_back(self.now);
+        match Pause::parse(&frame) {
+            Some(pause) if !self.config.software_pause => return self.take_pause(&pause),
+            None if self.model.keeps_roce || self.hardware.keeps_roce => return,
+            _ => {}
+        }
+        if self.rx.len() == self.hardware.rx_ring {
+            self.total.overflowed += u64::from(self.hardware.blind.is_none());
+            return;
+        }
+        // As under interrupt moderation, a frame that finds others waiting shares their wait.
+        let waiting = self.rx.back().map(|(due, _)| *due).filter(|due| *due > self.now);
+        let due = waiting.unwrap_or(self.now + self.rng.random_range(0..=self.model.rx_jitter));
+        self.rx.push_back((due, frame));
+        self.arrivals.0.push_back(self.now);
+    }
+
+    fn take_pause(&mut self, pause: &Pause) {
+        let (stops, total, hardware) = (pause.stops(), &mut self.total.pauses, &self.hardware);
+        let is_in_link_counter = if pause.link_wide {
+            hardware.counts_link_pauses
+        } else {
+            hardware.counts_pfc_as_link_pause
         };
-        let (stops, total) = (pause.stops(), &mut self.counted.0);
-        match pause.link_wide {
-            true => total.link_wide += u64::from(!stops.is_empty()),
-            false => stops.iter().for_each(|priority| total.pfc[priority] += 1),
+        total.link_wide += u64::from(is_in_link_counter && !stops.is_empty());
+        if !pause.link_wide {
+            (stops & hardware.counted).iter().for_each(|priority| total.pfc[priority] += 1);
         }
-        let obeyed = if pause.link_wide { Priorities::ALL } else { self.config.qos.pfc };
-        if self.model.obeys_pauses {
-            self.paused.handle(self.now, &pause, obeyed, self.config.rate);
+        if self.model.obeys_pauses && (hardware.obeys_link_pauses || !pause.link_wide) {
+            let obeyed = if pause.link_wide { Priorities::ALL } else { self.config.qos.pfc };
+            self.paused.handle(self.now, pause, obeyed, self.config.rate);
         }
+    }
+
+    /// The first frame of each ring that these pauses do not stop.
+    fn heads(&self, paused: Priorities) -> impl Iterator<Item = &Queued> {
+        let is_free =
+            move |head: &&Queued| (self.hardware.stopped_by[head.priority] & paused).is_empty();
+        self.tx.iter().filter_map(VecDeque::front).filter(is_free)
+    }
+
+    /// The priority of a frame that was built for one of `priorities`.
+    fn priority_of(&self, frame: &[u8], priorities: Priorities) -> usize {
+        let datagram = Datagram::parse_head(Frame::from(frame), ROCE_PORT).ok();
+        let mapped =
+            datagram.map(|datagram| self.config.qos.map.priority(datagram.network.class()));
+        mapped
+            .filter(|priority| priorities.has(*priority))
+            .or(priorities.iter().next())
+            .unwrap_or(0)
     }
 
     fn limit(&self, direction: usize) -> Nanos {
@@ -149,18 +216,17 @@ impl Nic {
     /// Gives the port a frame if it can take one, and says when there may be more to do.
     pub fn serve(&mut self, port: &mut Port) -> Nanos {
         let (now, paused) = (self.now, self.paused.expire(self.now));
-        let due =
-            |tx: &[Ring; 8], priority: usize| tx[priority].front().map_or(NEVER, |(due, _)| *due);
         port.transmit(&mut |_, room| {
-            let ready =
-                (!paused).iter().filter(|priority| due(&self.tx, *priority) <= now).collect();
+            let ready = self.heads(paused).filter(|head| head.due <= now).map(|head| head.priority);
+            let ready = ready.collect();
             let priority = self.arbiter.pick(ready)?;
-            let (_, frame) = self.tx[priority].pop_front()?;
+            let ring = self.hardware.rings.iter().position(|ring| ring.has(priority))?;
+            let Queued { frame, .. } = self.tx[ring].pop_front()?;
             self.arbiter.charge(priority, frame.len());
             room.write(0, &frame);
             Some(frame.len())
         });
-        let sending = (!paused).iter().map(|priority| due(&self.tx, priority));
+        let sending = self.heads(paused).map(|head| head.due);
         let sending = sending.fold(self.paused.deadline(Priorities::ALL), Nanos::min);
         let receiving = self.rx.front().map_or(NEVER, |(due, _)| self.limit(1).max(*due));
         sending.max(port.ready_at()).min(receiving)
@@ -189,18 +255,20 @@ impl Link for Nic {
     fn transmit(&mut self, fill: &mut Fill<'_>) -> usize {
         let mut count = 0;
         self.idle = Priorities::NONE;
-        for priority in (0..8).rev() {
-            while self.tx[priority].len() < TX_RING && self.limit(0) <= self.now {
-                let Some(len) =
-                    fill(Priorities::only(priority), &mut FrameMut::from(&mut self.room[..]))
-                else {
-                    self.idle.set(priority, true);
+        for ring in (0..self.tx.len()).rev() {
+            let priorities = self.hardware.rings[ring];
+            while self.tx[ring].len() < TX_RING && self.limit(0) <= self.now {
+                let Some(len) = fill(priorities, &mut FrameMut::from(&mut self.room[..])) else {
+                    self.idle = self.idle | priorities;
                     break;
                 };
                 self.limits[0].iter_mut().for_each(|pacer| pacer.charge(self.now, len));
                 let due = self.now + self.rng.random_range(0..=self.model.tx_jitter);
                 let frame = self.room[..len].to_vec();
-                self.tx[priority].extend(Pause::parse(&frame).is_none().then_some((due, frame)));
+                if self.config.software_pause || Pause::parse(&frame).is_none() {
+                    let priority = self.priority_of(&frame, priorities);
+                    self.tx[ring].push_back(Queued { due, priority, frame });
+                }
                 count += 1;
             }
         }
@@ -209,13 +277,16 @@ impl Link for Nic {
 
     /// While a ring is full, the engine looks again every few frames.
     fn ready_at(&self) -> Nanos {
-        let is_full = (!self.idle).iter().any(|priority| self.tx[priority].len() == TX_RING);
+        let mut rings = self.hardware.rings.iter().zip(&self.tx);
+        let is_full = rings.any(|(priorities, ring)| {
+            !(*priorities & !self.idle).is_empty() && ring.len() == TX_RING
+        });
         let patience = self.config.rate.time_for(8 * MAX_FRAME as u64);
         self.local + self.limit(0).saturating_sub(self.now).max(if is_full { patience } else { 0 })
     }
 
     fn capacity(&self) -> usize {
-        RX_RING
+        self.hardware.rx_ring
     }
 
     fn waiting(&mut self) -> usize {
@@ -223,6 +294,6 @@ impl Link for Nic {
     }
 
     fn count_drops(&mut self, counters: &mut Counters) {
-        counters.add(Counter::HostRxRingFull, self.overflowed);
+        counters.add(Counter::HostRxNicMissed, self.shown.overflowed);
     }
 }

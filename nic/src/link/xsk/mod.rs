@@ -5,6 +5,7 @@
 //! thread's receive ring, to that thread's engine, and back. A transmit chunk goes from the free list
 //! to the engine, to the transmit ring, to the completion ring, and back.
 
+mod history;
 mod open;
 mod receive;
 mod refill;
@@ -20,7 +21,7 @@ use xsk_rs::FrameDesc;
 
 pub use open::{Options, open};
 
-use super::{BATCH, Fill, Link};
+use super::{BATCH, Fill, Held, Link};
 use receive::Receiver;
 use refill::Bell;
 use transmit::Sender;
@@ -95,6 +96,10 @@ impl Link for XskLink {
         self.patience
     }
 
+    fn held(&mut self) -> Held {
+        self.senders.iter_mut().map(|sender| sender.held(&mut self.descs)).sum()
+    }
+
     fn waiting(&mut self) -> usize {
         let rings = self.receivers.iter_mut().map(|receiver| &mut receiver.ring);
         rings.map(|ring| ring.nb_avail_exact() as usize / 2).max().unwrap_or(0)
@@ -109,11 +114,12 @@ impl Link for XskLink {
     }
 
     fn count_drops(&mut self, counters: &mut Counters) {
-        counters.add(Counter::HostTxDropped, self.senders.iter().map(|it| it.refused).sum());
+        for sender in &mut self.senders {
+            sender.count_drops(counters);
+        }
         for stats in self.receivers.iter().filter_map(|it| it.ring.fd().xdp_statistics().ok()) {
             counters.add(Counter::HostRxRingFull, stats.rx_ring_full());
             counters.add(Counter::HostRxNoBuffer, stats.rx_dropped());
-            counters.add(Counter::HostTxDropped, stats.tx_invalid_descs());
         }
     }
 

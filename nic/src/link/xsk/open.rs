@@ -16,12 +16,16 @@ use super::receive::Receiver;
 use super::refill::{Bell, Refill};
 use super::transmit::Sender;
 use super::{CHUNK, MAX_PIECES, XskLink};
-use crate::link::{BATCH, enlarge_send_buffer, set_option};
+use crate::link::{BATCH, set_option};
 
 /// How to open the sockets.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
+    /// The index of the interface.
+    pub interface: u32,
+    /// The queues that receive, and those that send. Any beyond the first count only send.
     pub queues: u32,
+    pub sending_queues: u32,
     pub threads: u32,
     /// The descriptors in each socket's receive ring, and in its transmit ring: powers of two.
     pub rx_ring: u32,
@@ -37,6 +41,8 @@ pub struct Options {
     pub busy_poll: bool,
     /// The queue on which the first thread sends each priority. The others take those after it.
     pub tx_queues: [u32; 8],
+    /// Whether the driver would give a copied frame a VLAN tag of its own.
+    pub driver_adds_tags: bool,
 }
 
 impl Options {
@@ -50,7 +56,7 @@ impl Options {
     /// How many threads can each have a queue of every class: a completion ring has one reader.
     pub fn most_threads(&self) -> u32 {
         let end = |first: u32| self.tx_queues.into_iter().filter(|next| *next > first).min();
-        let counts = self.tx_queues.map(|first| end(first).unwrap_or(self.queues) - first);
+        let counts = self.tx_queues.map(|first| end(first).unwrap_or(self.sending_queues) - first);
         counts.into_iter().min().unwrap_or(1)
     }
 
@@ -64,7 +70,8 @@ impl Options {
 
     /// The bytes that the kernel locks.
     pub fn memory(&self) -> usize {
-        (0..self.queues).map(|queue| self.chunks(queue) as usize * CHUNK).sum()
+        let senders = (0..self.sending_queues).filter_map(|queue| self.sender(queue)).count();
+        (self.queues as usize * self.rx_chunks() as usize + senders * self.tx_ring as usize) * CHUNK
     }
 }
 
@@ -106,6 +113,12 @@ pub fn open(interface: &str, options: Options) -> io::Result<Vec<XskLink>> {
     // SAFETY: it ends with a NUL. Those before it only end it sooner for C, which is its one reader.
     let interface = Interface::new(unsafe { CString::from_vec_with_nul_unchecked(name) });
     (0..options.queues).try_for_each(|queue| open_queue((&interface, queue), &mut links))?;
+    for queue in options.queues..options.sending_queues {
+        if let Some((thread, priorities)) = options.sender(queue) {
+            let sender = open_sending_queue(&interface, queue, priorities, options)?;
+            links[thread].senders.insert(0, sender);
+        }
+    }
     // Each `poll` of a zero-copy socket raises an interrupt. But an epoll set hears of every frame,
     // which a lone thread in copy mode need not pay for.
     for link in links.iter_mut().filter(|link| options.zero_copy || link.bell.is_some()) {
@@ -121,28 +134,57 @@ pub fn open(interface: &str, options: Options) -> io::Result<Vec<XskLink>> {
     Ok(links)
 }
 
-/// A UMEM over several queues would cost the kernel memory for each chunk and each queue, and could
-/// have several sockets only on its first.
-fn open_queue((interface, queue): (&Interface, u32), links: &mut [XskLink]) -> io::Result<()> {
-    let (options, size) = (links[0].options, |count| QueueSize::new(count).map_err(os_error));
-    let config = UmemConfig::builder()
-        .fill_queue_size(size(options.rx_chunks().next_power_of_two())?)
-        .comp_queue_size(size(options.tx_ring)?)
-        .build();
-    let count = NonZeroU32::try_from(options.chunks(queue)).map_err(os_error)?;
-    let (umem, mut chunks) =
-        Umem::new(config.map_err(os_error)?, count, false).map_err(os_error)?;
-    let free = chunks.split_off(options.rx_chunks() as usize);
+fn ring_size(count: u32) -> io::Result<QueueSize> {
+    QueueSize::new(count).map_err(os_error)
+}
 
+/// A UMEM of this many chunks, with a fill ring of this size.
+fn new_umem(chunks: u32, fill: u32, options: &Options) -> io::Result<(Umem, Vec<FrameDesc>)> {
+    let config = UmemConfig::builder()
+        .fill_queue_size(ring_size(fill)?)
+        .comp_queue_size(ring_size(options.tx_ring)?)
+        .build();
+    let count = NonZeroU32::try_from(chunks).map_err(os_error)?;
+    Umem::new(config.map_err(os_error)?, count, false).map_err(os_error)
+}
+
+fn socket_config(options: &Options) -> io::Result<SocketConfig> {
     let mut flags = BindFlags::XDP_USE_NEED_WAKEUP;
     flags |= if options.zero_copy { BindFlags::XDP_ZEROCOPY } else { BindFlags::XDP_COPY };
     flags.set(BindFlags::XDP_USE_SG, options.multi_buffer);
-    let config = SocketConfig::builder()
-        .rx_queue_size(size(options.rx_ring)?)
-        .tx_queue_size(size(options.tx_ring)?)
+    Ok(SocketConfig::builder()
+        .rx_queue_size(ring_size(options.rx_ring)?)
+        .tx_queue_size(ring_size(options.tx_ring)?)
         .libxdp_flags(LibxdpFlags::XSK_LIBXDP_FLAGS_INHIBIT_PROG_LOAD)
         .bind_flags(flags)
-        .build();
+        .build())
+}
+
+/// A socket on a queue that receives nothing. Drivers have no zero-copy there.
+fn open_sending_queue(
+    interface: &Interface,
+    queue: u32,
+    priorities: Priorities,
+    options: Options,
+) -> io::Result<Sender> {
+    let options = Options { zero_copy: false, busy_poll: false, rx_ring: 1, ..options };
+    let (umem, chunks) = new_umem(options.tx_ring, 1, &options)?;
+    // SAFETY: libxdp loads no program, and so has none to detach twice.
+    let (tx, _, rings) = unsafe { Socket::new(socket_config(&options)?, &umem, interface, queue) }
+        .map_err(os_error)?;
+    let (_, completions) = rings.ok_or(io::ErrorKind::ResourceBusy)?;
+    Sender::new((tx, completions), (&umem, chunks), priorities, options)
+}
+
+/// A UMEM over several queues would cost the kernel memory for each chunk and each queue, and could
+/// have several sockets only on its first.
+fn open_queue((interface, queue): (&Interface, u32), links: &mut [XskLink]) -> io::Result<()> {
+    let options = links[0].options;
+    let fill_ring = options.rx_chunks().next_power_of_two();
+    let (umem, mut chunks) = new_umem(options.chunks(queue), fill_ring, &options)?;
+    let free = chunks.split_off(options.rx_chunks() as usize);
+
+    let config = socket_config(&options)?;
     // SAFETY: libxdp loads no program, and so has none to detach twice.
     let bind = |_| unsafe { Socket::new(config, &umem, interface, queue) }.map_err(os_error);
     let mut sockets: Vec<_> = (0..links.len()).map(bind).collect::<io::Result<_>>()?;
@@ -162,8 +204,7 @@ fn open_queue((interface, queue): (&Interface, u32), links: &mut [XskLink]) -> i
         let link = &mut links[thread];
         link.receivers.push(Receiver::new((rx, refill), (&umem, &chunks), &options));
         if let Some(((_, priorities), done, free)) = sending.take_if(|it| it.0.0 == thread) {
-            enlarge_send_buffer(tx.fd());
-            let sender = Sender::new((tx, done), (&umem, free), priorities, options);
+            let sender = Sender::new((tx, done), (&umem, free), priorities, options)?;
             // The higher classes go first.
             link.senders.insert(0, sender);
         }
@@ -178,7 +219,10 @@ mod tests {
     #[test]
     fn each_thread_sends_on_a_queue_of_its_own_in_each_class() {
         let options = Options {
-            queues: 7,
+            interface: 1,
+            queues: 4,
+            sending_queues: 7,
+            driver_adds_tags: false,
             threads: 2,
             rx_ring: 512,
             tx_ring: 256,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
-use xroce_nic::{Device, MrcConfig, MrcOffer, Plane, PortId, Rate};
+use xroce_nic::{Audit, Device, MrcConfig, MrcOffer, Plane, PortId, Rate};
 
 use crate::console::Usage;
 use crate::perftest::settings::Settings;
@@ -127,6 +127,12 @@ pub enum Trouble {
 pub struct Farewell {
     pub trouble: Option<Trouble>,
     pub counters: Option<BTreeMap<String, u64>>,
+    /// The frames that it has sent to this peer, of those that the peer counts in `rx_packets`.
+    pub sent: u64,
+    /// What those counters do not show.
+    pub audit: Option<Audit>,
+    /// How to end it, if another of its interfaces answers ARP for its address.
+    pub arp_conflict: Option<String>,
     /// How to free UDP port 4791 at that end, if its NIC keeps it.
     pub roce_conflict: Option<String>,
     /// The bytes that it has checked.

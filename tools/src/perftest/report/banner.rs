@@ -267,7 +267,9 @@ impl Banner {
             ("Pausing".into(), json!(device.pausing().to_string())),
         ]);
         if let Some(queues) = info.class_queues {
-            let how = if info.detoured.has(data) {
+            let how = if info.unreached.has(data) {
+                ", which is not its own: this datapath cannot reach that, so pauses may not stop it"
+            } else if info.detoured.has(data) {
                 ", by a packet socket, since the datapath cannot reach that"
             } else {
                 ""

@@ -5,42 +5,17 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value, json};
 use xroce_nic::{Counter, CounterKind, Counters, PriorityCounters};
 
+use super::wire::{WireLoss, WireLosses};
 use crate::table::or_unavailable;
 
 type Named = BTreeMap<String, u64>;
-
-/// Frames that one end handed to its link, and that the other's host neither took nor dropped.
-///
-/// Unknown if the NIC dropped any, since that count includes other traffic. CNPs are left out, since
-/// a switch may add its own.
-fn lost_on_wire(
-    from: impl Fn(Counter) -> Option<u64>,
-    to: impl Fn(Counter) -> Option<u64>,
-) -> Option<u64> {
-    to(Counter::HostRxNicMissed).filter(|missed| *missed == 0)?;
-    let accounted = [
-        from(Counter::HostTxDropped)?,
-        from(Counter::NpCnpSent)?,
-        to(Counter::RxPackets)?
-            .saturating_sub(to(Counter::RpCnpHandled)?.saturating_add(to(Counter::RpCnpIgnored)?)),
-        to(Counter::HostRxRingFull)?,
-        to(Counter::HostRxNoBuffer)?,
-    ];
-    Some(accounted.into_iter().fold(from(Counter::TxPackets)?, u64::saturating_sub))
-}
-
-/// The losses on the way to this end, and to the peer.
-fn wire_losses(ours: &Counters, theirs: &Named) -> [Option<u64>; 2] {
-    let (here, there) =
-        (|counter| Some(ours[counter]), |counter: Counter| theirs.get(counter.name()).copied());
-    [lost_on_wire(there, here), lost_on_wire(here, there)]
-}
 
 /// The counters that are not zero, side by side.
 pub fn table(
     ours: &Counters,
     theirs: Option<&Named>,
     priorities: &[PriorityCounters; 8],
+    losses: Option<&WireLosses>,
 ) -> String {
     let shown = or_unavailable;
     let line = |name: &str, ours: String, theirs_too: String| {
@@ -82,21 +57,36 @@ pub fn table(
         ours.total(CounterKind::HostDrop).to_string(),
         shown(peer_drops),
     ));
-    if let Some([here, there]) = theirs.map(|theirs| wire_losses(ours, theirs)) {
-        lines.push(line("lost on the wire, inbound", shown(here), shown(there)));
+    if let Some(WireLosses { to_local, to_remote }) = losses {
+        let [here, there] = [to_local, to_remote].map(|loss| shown(loss.frames()));
+        lines.push(line("lost on the wire, inbound", here, there));
     }
     lines.join("\n")
 }
 
-pub fn json(ours: &Counters, theirs: Option<&Named>, priorities: &[PriorityCounters; 8]) -> Value {
+pub fn json(
+    ours: &Counters,
+    theirs: Option<&Named>,
+    priorities: &[PriorityCounters; 8],
+    losses: Option<&WireLosses>,
+) -> Value {
     let named = |counters: PriorityCounters| Value::from_iter(counters.named());
     let local: Map<_, _> =
         ours.iter().map(|(counter, value)| (counter.name().into(), json!(value))).collect();
-    let [to_local, to_remote] = theirs.map_or([None; 2], |theirs| wire_losses(ours, theirs));
+    let both_ways = |value: fn(&WireLoss) -> Value| {
+        json!({
+            "to_local": losses.map(|losses| value(&losses.to_local)),
+            "to_remote": losses.map(|losses| value(&losses.to_remote)),
+        })
+    };
     json!({
         "local": local,
         "remote": theirs,
         "priorities": priorities.map(named),
-        "lost_on_wire": { "to_local": to_local, "to_remote": to_remote },
+        "lost_on_wire": both_ways(|loss| json!(loss.frames())),
+        "lost_unplaced": both_ways(|loss| match loss {
+            WireLoss::Counted(_) => Value::Null,
+            WireLoss::Unplaced { frames, reason } => json!({ "frames": frames, "reason": reason }),
+        }),
     })
 }

@@ -6,6 +6,7 @@ mod flows;
 mod limits;
 mod paths;
 mod row;
+mod wire;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -14,7 +15,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 use xroce_nic::host::files::{self, Readers};
-use xroce_nic::{CaptureReport, Counters, PriorityCounters};
+use xroce_nic::{Audit, CaptureReport, Counters, PriorityCounters};
 
 pub use flows::Flow;
 pub use paths::Spraying;
@@ -30,6 +31,7 @@ use crate::console::{Console, FORMAT_VERSION};
 use banner::Banner;
 use limits::Limits;
 use row::{CpuTimes, Layout};
+use wire::WireLosses;
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------";
@@ -38,6 +40,9 @@ const RULE: &str =
 pub struct Ending {
     pub ours: Counters,
     pub theirs: Option<BTreeMap<String, u64>>,
+    /// What each end's counters do not show.
+    pub our_audit: Audit,
+    pub their_audit: Option<Audit>,
     pub priorities: [PriorityCounters; 8],
     /// With several clients.
     pub flows: Option<(Vec<Flow>, Series)>,
@@ -192,10 +197,9 @@ impl Report {
         }
     }
 
-    pub fn end(
-        &mut self,
-        Ending { ours, theirs, priorities, flows, verified, spraying, capture }: Ending,
-    ) {
+    pub fn end(&mut self, ending: Ending) {
+        let losses = WireLosses::of(&ending);
+        let Ending { ours, theirs, priorities, flows, verified, spraying, capture, .. } = ending;
         if self.rows > 0 {
             self.failure = self.failure.take().or(self.print(RULE).err());
         }
@@ -214,13 +218,22 @@ impl Report {
             self.document["mrc"] = spraying.iter().map(Spraying::json).collect();
         }
         if self.begun && self.has_table() {
-            self.console.note(counters::table(&ours, theirs.as_ref(), &priorities));
+            self.console.note(counters::table(
+                &ours,
+                theirs.as_ref(),
+                &priorities,
+                losses.as_ref(),
+            ));
+            for note in losses.iter().flat_map(WireLosses::notes) {
+                self.console.note(note);
+            }
             self.limits
                 .notes(&ours, theirs.as_ref())
                 .iter()
                 .for_each(|note| self.console.note(note));
         }
-        self.document["counters"] = counters::json(&ours, theirs.as_ref(), &priorities);
+        self.document["counters"] =
+            counters::json(&ours, theirs.as_ref(), &priorities, losses.as_ref());
         if let Some((CaptureReport { written, missed, error, .. }, path)) =
             capture.zip(self.settings.flags.pcap.as_ref())
         {

@@ -1,42 +1,33 @@
-//! `xroce doctor`: what a host and its interface can do, and how to fix what they cannot.
+//! Finds out what a host and its interface can do, and how to fix what they cannot.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use serde_json::{Value, json};
+use xroce_nic::drivers::Evidence;
 use xroce_nic::host::{Dcb, Dcbx, Driver, Features, Interface, LldpPort, Privileges};
-use xroce_nic::units::{parse_time, show_size};
-use xroce_nic::{Datapath, Device, DeviceConfig, Mtu, Nanos, Qos};
+use xroce_nic::units::show_size;
+use xroce_nic::{Datapath, Device, DeviceConfig, Mtu, Qos};
 use xroce_verify::live::describe;
 use xroce_verify::{Check, HostInfo};
 
-use crate::console::{self, Console, FORMAT_VERSION};
-use crate::dcbx::{flatten, host_json, lldp_json};
-use crate::table::Table;
+use crate::console;
+use crate::dcbx::{host_json, lldp_json};
 
-/// Show what this host and an interface can do, and how to fix what they cannot
-#[derive(Debug, clap::Args)]
-pub struct Flags {
-    /// The Ethernet interface. Trying XDP on it resets the link of some NICs for a moment
-    #[arg(short = 'd', long = "ib-dev", value_name = "INTERFACE")]
-    device: String,
-    /// How long to listen for LLDP, which most switches send every 30 s
-    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = parse_time)]
-    wait: Nanos,
-    /// Print one JSON document
-    #[arg(long)]
-    json: bool,
-}
+/// More locked memory than this is worth fewer queues.
+const MUCH_MEMORY: usize = 512 << 20;
 
 /// All that is found out. `port` carries the frames of `interface`.
-struct Examination {
+pub struct Examination {
     interface: Interface,
     port: Interface,
     driver: Driver,
     dcb: Option<Dcb>,
     features: Features,
     privileges: Privileges,
-    device: Result<(Device, HostInfo)>,
+    pub device: Result<(Device, HostInfo)>,
+    /// If it could be opened: why its NIC may drop frames without counting them, if it may.
+    blind: Option<Option<String>>,
     neighbour: Option<Value>,
 }
 
@@ -48,15 +39,17 @@ fn kernel_has_multi_buffer(release: &str) -> bool {
 }
 
 impl Examination {
-    fn new(flags: &Flags) -> Result<Self> {
-        let interface = Interface::named(&flags.device)?;
+    /// Listens for LLDP for up to `wait`.
+    pub fn new(name: &str, wait: Duration) -> Result<Self> {
+        let interface = Interface::named(name)?;
         let (port, start) = (interface.port()?, Instant::now());
         let (driver, dcb) = (Driver::of(&port.name), Dcb::of(&port.name));
         let mut lldp = LldpPort::open(&port, Dcbx::Listen, Qos::default()).ok();
-        let device = Device::open(&DeviceConfig::new(&flags.device)).map_err(Into::into);
-        let device = device.and_then(|device| describe(&device).map(|info| (device, info)));
+        let device = Device::open(&DeviceConfig::new(name)).map_err(Into::into);
+        let mut device = device.and_then(|device| describe(&device).map(|info| (device, info)));
+        let blind = device.as_mut().ok().map(|(device, _)| device.audit().blind);
         while lldp.as_mut().is_some_and(|lldp| !lldp.await_neighbour(Duration::from_millis(50)))
-            && start.elapsed() < Duration::from_nanos(flags.wait)
+            && start.elapsed() < wait
             && !console::interrupted()
         {}
         let neighbour = lldp.as_ref().and_then(|lldp| lldp.agent().neighbour()).map(lldp_json);
@@ -69,11 +62,12 @@ impl Examination {
             features,
             privileges: Privileges::current(),
             device,
+            blind,
             neighbour,
         })
     }
 
-    fn facts(&self) -> Value {
+    pub fn facts(&self) -> Value {
         let Self { interface, driver, features, privileges, .. } = self;
         let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
         let (datapath, info) =
@@ -90,6 +84,12 @@ impl Examination {
             "interface": interface.name,
             "kernel": release.trim(),
             "driver": driver.name,
+            "driver_tested": match driver.facts().evidence {
+                Evidence::Run => "yes",
+                Evidence::Emulated => "under emulation",
+                Evidence::Read => "no, only its source was read",
+                Evidence::Unknown => "no, and xroce has only careful defaults for it",
+            },
             "link_rate": info.map(|info| xroce_nic::Rate::from_bps(info.link_bps)).or(driver.speed.map(|_| driver.rate())).map(|it| it.to_string()),
             "queues": driver.queues,
             "addresses": addresses,
@@ -103,6 +103,7 @@ impl Examination {
             "locked_memory": privileges.locked_memory.map_or("unlimited".into(), show_size),
             "pausing": lossless["pausing"],
             "counts_pauses": info.map(|info| maybe(info.counts_pauses)),
+            "counts_drops": self.blind.as_ref().map(|blind| blind.as_ref().map_or("all".into(), |why| format!("not all: {why}"))),
             "sends_pauses": maybe(driver.sends_pauses()),
             "hardware_timestamps": features.stamps_frames,
             "strips_vlan_tags": features.strips_tags,
@@ -112,8 +113,8 @@ impl Examination {
         })
     }
 
-    /// The traps, each with its fix.
-    fn problems(&self) -> Vec<String> {
+    /// The traps, each with its fix. If a setup is shown too, that has those of the NIC's classes.
+    pub fn problems(&self, has_setup: bool) -> Vec<String> {
         let (name, mut problems) = (&self.port.name, Vec::new());
         problems.extend(
             self.privileges
@@ -155,17 +156,45 @@ impl Examination {
                 .iter()
                 .map(|why| format!("the RoCE MTU is only {}: {why}", info.mtu)),
         );
+        let memory = device.datapath().locked_memory;
+        if memory > MUCH_MEMORY {
+            problems.push(format!(
+                "its {} queues take {} of locked memory. Use fewer, with `ethtool -L {name} combined 8`",
+                self.driver.queues,
+                show_size(memory as u64)
+            ));
+        }
+        if has_setup {
+            return problems;
+        }
         if info.mtu < Mtu::MAX.bytes() && device.datapath().mtu_lowered.is_none() {
             problems.push(format!("the RoCE MTU is only {}. If the switch takes jumbo frames, use `ip link set {name} mtu 4200`", info.mtu));
         }
-        if info.hardware_pausing && info.pfc.is_empty() {
-            problems.push(format!("{name} has PFC on no priority. Use `dcb pfc set dev {name} prio-pfc 3:on`, or `xroce dcbx -d {name} --willing --apply`"));
-        }
+        problems.extend(self.class_problem(info));
         problems
     }
 
+    /// What keeps a physical NIC from being lossless, if anything does.
+    fn class_problem(&self, info: &HostInfo) -> Option<String> {
+        let (name, interface) = (&self.port.name, &self.interface.name);
+        let fault = match info.pfc[..] {
+            _ if !info.hardware_pausing => return None,
+            _ if self.dcb.is_none() => {
+                return Some(format!("{name} has no DCB, so it can neither obey nor count PFC"));
+            }
+            [] => "has PFC on no priority",
+            _ if info.queues == [0; 8] => {
+                "sends all priorities by one queue, so a pause stops them all"
+            }
+            _ => return None,
+        };
+        Some(format!(
+            "{name} {fault}. `xroce doctor -d {interface} --dscp 26 --pfc 3`, with your switch's class, says how to set it up"
+        ))
+    }
+
     /// Why this host cannot play its part in a check, if it cannot.
-    fn obstacle(&self, check: Check) -> Option<String> {
+    pub fn obstacle(&self, check: Check) -> Option<String> {
         let Ok((_, info)) = &self.device else {
             return Some("no: xroce cannot use the interface".into());
         };
@@ -195,40 +224,6 @@ impl Examination {
 
 fn maybe(known: Option<bool>) -> Value {
     known.map_or(json!("unknown"), Value::from)
-}
-
-pub fn run(flags: &Flags) -> Result<()> {
-    let examination = Examination::new(flags)?;
-    let (facts, problems) = (examination.facts(), examination.problems());
-    let checks = Check::ALL.iter().map(|check| (check.name(), examination.obstacle(*check)));
-    if flags.json {
-        let checks: Vec<_> =
-            checks.map(|(name, obstacle)| json!({ "name": name, "obstacle": obstacle })).collect();
-        let error = examination.device.as_ref().err().map(|error| format!("{error:#}"));
-        let document = json!({ "format_version": FORMAT_VERSION, "host": facts, "checks": checks, "problems": problems, "error": error });
-        Console::Terminal.result(format_args!("{document:#}"))?;
-    } else {
-        let (mut host, mut runs) =
-            (Table::new(2, ["This host", ""]), Table::new(2, ["Checks that it can run", ""]));
-        flatten("", &facts)
-            .into_iter()
-            .for_each(|(name, text)| host.row([format!("  {name}"), text]));
-        checks.for_each(|(name, obstacle)| {
-            runs.row([format!("  {name}"), obstacle.unwrap_or("yes".into())])
-        });
-        let fixes = problems.iter().fold(String::from("\n\n To fix"), |text, problem| {
-            text + "\n   - " + &crate::html::plain(problem)
-        });
-        let none = if examination.device.is_ok() { "\n\n Nothing is in the way." } else { "" };
-        Console::Terminal.result(format_args!(
-            "{host}\n\n{runs}{}",
-            if problems.is_empty() { none } else { &fixes }
-        ))?;
-    }
-    if let Err(error) = examination.device {
-        bail!("{error:#}");
-    }
-    Ok(())
 }
 
 #[cfg(test)]
