@@ -9,7 +9,7 @@ use xroce_nic::{NEVER, Nanos};
 use super::collective::Collective;
 use super::settings::{self, Nic, Routing, span};
 use super::tree::{Result, Table, number};
-use super::{Flow, faults, flows, limits};
+use super::{Flow, SoftwareHosts, faults, flows, limits};
 use crate::Topology;
 use crate::cable::{Condition, Fault};
 use crate::random::mix;
@@ -40,6 +40,7 @@ pub struct Case {
     /// How long routing takes to learn of a link that went down or came up.
     pub(crate) convergence: Nanos,
     pub(crate) nic: Nic,
+    pub(crate) software_hosts: Option<SoftwareHosts>,
     /// The collective's come first.
     pub(crate) flows: Vec<Flow>,
     pub(crate) collective: Option<Collective>,
@@ -67,6 +68,8 @@ impl Case {
         let (flow_tables, fault_tables) = (table.tables("flow")?, table.tables("fault")?);
         let collective = table.table("collective")?;
         let probing = table.feature("probing", |table| table.read("interval", span))?;
+        // It is read below, once the topology says which hosts there are.
+        table.node("software_hosts");
         table.finish()?;
 
         let topology = Topology::new(settings::shape(shape)?);
@@ -74,6 +77,8 @@ impl Case {
         let convergence = switch.read("convergence", parse_time)?.unwrap_or(10_000_000);
         switch.finish()?;
         let nic = settings::nic(nic, shape, &policy)?;
+        let software_hosts =
+            table.feature("software_hosts", |table| SoftwareHosts::read(table, shape))?;
         let collective = collective
             .map(|table| Collective::read(table, (shape, &nic, mix(seed, 0))))
             .transpose()?;
@@ -124,6 +129,7 @@ impl Case {
             policy,
             convergence,
             nic,
+            software_hosts,
             flows,
             collective,
             probing,
@@ -139,6 +145,10 @@ impl Case {
             (
                 self.flows.is_empty(),
                 "probing runs alone: leave out the flows and the collective".into(),
+            ),
+            (
+                self.software_hosts.is_none(),
+                "a late answer would pass for a lost probe: leave out software_hosts".into(),
             ),
             (
                 shape.pods * shape.leaves >= 3,

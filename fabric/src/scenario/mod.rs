@@ -7,6 +7,7 @@ mod flows;
 mod paths;
 mod profile;
 mod settings;
+mod software_hosts;
 mod sweep;
 pub mod tree;
 
@@ -19,6 +20,7 @@ pub(crate) use faults::links;
 pub(crate) use flows::{Flow, Verb};
 pub use profile::PathProfile;
 pub(crate) use settings::Routing;
+pub(crate) use software_hosts::SoftwareHosts;
 pub use tree::ScenarioError;
 
 use tree::{Node, Place, Result, Table, number};
@@ -48,7 +50,7 @@ pub mod limits {
     pub const QPS: usize = 1 << 16;
     /// The bytes of all ranks of a collective that is checked.
     pub const MEMORY: usize = 1 << 32;
-    /// A link's delay, in nanoseconds.
+    /// A link's delay, and each of a software host's times, in nanoseconds.
     pub const DELAY: u64 = 1_000_000_000;
 }
 
@@ -73,6 +75,7 @@ built_in!(
     "mrc-fat-tree",
     "mrc-live",
     "mrc-planes",
+    "mrc-software",
     "collective-live",
     "rails",
     "permutation",

@@ -1,6 +1,8 @@
 //! Runs a case in virtual time: the NIC's own engine, real frames, and the switch model.
 
 mod agenda;
+mod host;
+mod lateness;
 mod network;
 mod port;
 mod probing;
@@ -10,7 +12,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use xroce_nic::link::Link;
 use xroce_nic::wire::lldp::Lldp;
-use xroce_nic::{Engine, Gid, Nanos, PortId, VerbsError};
+use xroce_nic::{Gid, Nanos, VerbsError};
 
 pub use network::{Network, Turn};
 pub use port::Port;
@@ -18,14 +20,11 @@ pub use port::Port;
 use crate::results::{CaseResult, Readings};
 use crate::switch::{Count, Headers};
 use crate::topology::{Link as Ends, Node, link};
-use crate::traffic::{Defaults, Shared, Traffic, Way};
+use crate::traffic::{Shared, Way};
 use crate::{Case, scenario};
+use host::Host;
 use timeline::Sampler;
 
-/// Hardware has no window, and this is wide enough to behave like it.
-const WINDOW: u32 = 512;
-/// 262 µs, as in the specification's example.
-const MRC_TIMEOUT: u8 = 8;
 /// How long the messages that are outstanding at the end may take: many ACK timeouts.
 const DRAIN: Nanos = 2_000_000_000;
 const ICMP: u8 = 1;
@@ -73,46 +72,6 @@ impl Watch<'_> {
     }
 }
 
-struct Host<'a> {
-    engine: Engine,
-    ports: Vec<Port>,
-    traffic: Traffic<'a>,
-}
-
-impl<'a> Host<'a> {
-    fn new(
-        (shared, network): (&'a Shared<'a>, &Network<'_>),
-        index: usize,
-    ) -> Result<Self, VerbsError> {
-        let case = shared.case;
-        let (topology, mut engine) = (&case.topology, network.engine(index));
-        let ports = (0..topology.shape.planes).map(|plane| Port::new(case, index, plane)).collect();
-        let defaults = Defaults {
-            window: WINDOW,
-            base_rtt: Some(topology.base_rtt()),
-            mrc_timeout: MRC_TIMEOUT,
-        };
-        let traffic = Traffic::new(shared, index, defaults, &mut engine)?;
-        Ok(Self { engine, ports, traffic })
-    }
-
-    /// Does all that is due, and says when it is next due.
-    fn step(&mut self, now: Nanos) -> Result<Nanos, VerbsError> {
-        for (id, port) in (0..).map(PortId).zip(&mut self.ports) {
-            self.engine.set_port_up(now, id, port.advance(now));
-        }
-        while self.ports.iter().any(Port::has_frame) {
-            self.engine.receive(now, &mut self.ports, 1);
-        }
-        self.traffic.step((now, now), &mut self.engine)?;
-        self.engine.transmit(now, &mut self.ports);
-        // A timeout may have failed some work.
-        self.traffic.step((now, now), &mut self.engine)?;
-        let own = self.engine.deadline(now, &self.ports).min(self.traffic.deadline());
-        Ok(self.ports.iter().map(Port::deadline).fold(own, Nanos::min))
-    }
-}
-
 struct Sim<'a, 'w> {
     case: &'a Case,
     shared: &'a Shared<'a>,
@@ -129,7 +88,7 @@ struct Sim<'a, 'w> {
 impl<'a, 'w> Sim<'a, 'w> {
     fn new(shared: &'a Shared<'a>, watch: Watch<'w>) -> Result<Self, VerbsError> {
         let (case, mut network) = (shared.case, Network::new(shared.case));
-        let hosts = (0..shared.flows.len()).map(|index| Host::new((shared, &network), index));
+        let hosts = (0..shared.flows.len()).map(|index| Host::new(shared, &network, index));
         let mut hosts = hosts.collect::<Result<Vec<_>, _>>()?;
         let offers: HashMap<_, _> = hosts.iter().flat_map(|host| host.traffic.offers()).collect();
         for (index, host) in hosts.iter_mut().enumerate() {
@@ -169,7 +128,7 @@ impl<'a, 'w> Sim<'a, 'w> {
             let ip = self.case.probing.and_then(|_| Headers::parse(&frame)?.ip);
             match ip.filter(|ip| matches!(ip.protocol, ICMP | ICMPV6)) {
                 Some(icmp) => self.expiry = Some(icmp.source),
-                None => host.ports[plane].deliver(frame),
+                None => host.deliver(now, plane, frame),
             }
         }
         self.busy_hosts -= usize::from(host.traffic.is_busy());

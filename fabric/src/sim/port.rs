@@ -10,7 +10,7 @@ use crate::Case;
 use crate::cable::Cable;
 use crate::topology::{Jack, Node};
 
-/// The frames that a host's receive ring holds.
+/// The frames that a host's receive ring holds, unless it is made to hold more.
 const RING: usize = 512;
 
 /// A receive ring, and a cable that takes one frame at a time.
@@ -20,6 +20,7 @@ pub struct Port {
     pub(super) cable: Cable,
     now: Nanos,
     ring: VecDeque<Vec<u8>>,
+    capacity: usize,
     /// Holds a slow host to its receive rate.
     intake: Option<Pacer>,
     overflowed: u64,
@@ -38,10 +39,16 @@ impl Port {
             cable,
             now: 0,
             ring: VecDeque::new(),
+            capacity: RING,
             intake: case.nic.receive_rate.map(|rate| Pacer::new(rate, 1)),
             overflowed: 0,
             sent: None,
         }
+    }
+
+    /// Makes its ring hold at least this many frames.
+    pub(super) fn grow_ring(&mut self, frames: usize) {
+        self.capacity = self.capacity.max(frames);
     }
 
     /// Tells it the time, and says whether its link is up.
@@ -53,9 +60,10 @@ impl Port {
 
     /// Puts a frame in its ring, if there is room.
     pub fn deliver(&mut self, frame: Vec<u8>) {
-        match self.ring.len() {
-            RING => self.overflowed += 1,
-            _ => self.ring.push_back(frame),
+        if self.ring.len() < self.capacity {
+            self.ring.push_back(frame);
+        } else {
+            self.overflowed += 1;
         }
     }
 
@@ -68,10 +76,15 @@ impl Port {
         self.ring.is_empty()
     }
 
+    /// When its link next changes.
+    pub(super) fn next_change(&self) -> Nanos {
+        self.cable.next_change
+    }
+
     /// When a slow host can take its next frame, or the link changes.
     pub fn deadline(&self) -> Nanos {
         let intake = self.intake.as_ref().filter(|_| !self.is_empty());
-        intake.map_or(NEVER, Pacer::ready_at).min(self.cable.next_change)
+        intake.map_or(NEVER, Pacer::ready_at).min(self.next_change())
     }
 }
 
@@ -101,7 +114,7 @@ impl Link for Port {
     }
 
     fn capacity(&self) -> usize {
-        RING
+        self.capacity
     }
 
     fn waiting(&mut self) -> usize {

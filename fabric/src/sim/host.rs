@@ -1,0 +1,94 @@
+//! A simulated host: the NIC's engine, its ports and its share of the traffic.
+
+use xroce_nic::{Engine, Nanos, PortId, VerbsError};
+
+use super::lateness::Lateness;
+use super::{Network, Port};
+use crate::traffic::{Defaults, Shared, Traffic};
+
+/// Hardware has no window, and this is wide enough to behave like it.
+const WINDOW: u32 = 512;
+/// 262 µs, as in the specification's example.
+const MRC_TIMEOUT: u8 = 8;
+
+pub(super) struct Host<'a> {
+    pub engine: Engine,
+    pub ports: Vec<Port>,
+    pub traffic: Traffic<'a>,
+    /// Set for a software host. Any other takes no time.
+    lateness: Option<Lateness<'a>>,
+}
+
+impl<'a> Host<'a> {
+    pub fn new(
+        shared: &'a Shared<'a>,
+        network: &Network<'_>,
+        index: usize,
+    ) -> Result<Self, VerbsError> {
+        let case = shared.case;
+        let software = case.software_hosts.as_ref().filter(|it| it.hosts.contains(&index));
+        let mut ports: Vec<_> =
+            (0..case.topology.shape.planes).map(|plane| Port::new(case, index, plane)).collect();
+        let mut defaults = Defaults {
+            window: WINDOW,
+            base_rtt: Some(case.topology.base_rtt()),
+            mrc_timeout: MRC_TIMEOUT,
+        };
+        if software.is_some() {
+            // As on a live host, the round trip is measured, and one peer's window is half a ring.
+            defaults.base_rtt = None;
+            for port in &mut ports {
+                port.grow_ring(2 * case.nic.window.unwrap_or(WINDOW) as usize);
+            }
+        }
+        let mut engine = network.engine(index);
+        let traffic = Traffic::new(shared, index, defaults, &mut engine)?;
+        let lateness = software.map(|settings| Lateness::new(settings, case.seed_of(b'l', index)));
+        Ok(Self { engine, ports, traffic, lateness })
+    }
+
+    /// Puts a frame in the ring of a plane's port.
+    pub fn deliver(&mut self, now: Nanos, plane: usize, frame: Vec<u8>) {
+        self.ports[plane].deliver(frame);
+        if let Some(lateness) = &mut self.lateness {
+            lateness.frame_arrived(now);
+        }
+    }
+
+    /// Does all that is due, and says when it is next due.
+    pub fn step(&mut self, now: Nanos) -> Result<Nanos, VerbsError> {
+        if let Some(end) = self.lateness.as_mut().and_then(|it| it.stalled_until(now)) {
+            // The run's measurements are still taken on time.
+            self.traffic.step((now, now), &mut self.engine)?;
+            return Ok(end.min(self.traffic.deadline()));
+        }
+        for (id, port) in (0..).map(PortId).zip(&mut self.ports) {
+            self.engine.set_port_up(now, id, port.advance(now));
+        }
+        let next_batch = self.lateness.as_ref().and_then(|it| it.batching_until(now));
+        if next_batch.is_none() {
+            self.receive(now);
+        }
+        self.traffic.step((now, now), &mut self.engine)?;
+        self.engine.transmit(now, &mut self.ports);
+        // A timeout may have failed some work.
+        self.traffic.step((now, now), &mut self.engine)?;
+        let own = self.engine.deadline(now, &self.ports).min(self.traffic.deadline());
+        Ok(match next_batch {
+            Some(due) => self.ports.iter().map(Port::next_change).fold(own.min(due), Nanos::min),
+            None => self.ports.iter().map(Port::deadline).fold(own, Nanos::min),
+        })
+    }
+
+    /// Takes all the frames that it can from its rings.
+    fn receive(&mut self, now: Nanos) {
+        while self.ports.iter().any(Port::has_frame) {
+            self.engine.receive(now, &mut self.ports, 1);
+        }
+        if let Some(lateness) = &mut self.lateness
+            && self.ports.iter().all(Port::is_empty)
+        {
+            lateness.end_batch();
+        }
+    }
+}
