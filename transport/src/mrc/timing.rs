@@ -67,10 +67,10 @@ impl Timing {
         }
     }
 
-    /// The round trip without load.
+    /// The round trip without load. With the jitter added, no path would seem slow beside it.
     #[inline]
     pub fn least(&self) -> Nanos {
-        self.least + self.jitter
+        self.least
     }
 
     /// The time in which an answer is to be expected.
