@@ -8,7 +8,7 @@ mod pacer;
 mod params;
 
 pub(crate) use notifier::Notifier;
-pub(crate) use nscc::{Nscc, Signal, jitter};
+pub(crate) use nscc::{Nscc, Sample, Signal, jitter};
 pub use pacer::Pacer;
 pub use params::{DcqcnConfig, DcqcnParam, DcqcnParams, DcqcnVariant, ParamError};
 

@@ -97,12 +97,12 @@ settings! {
     last_hop_dscp: u8 = 50, whole(0u8, 63), "The one that the last switch gives.";
     trimming: bool = false, truth, "Whether the fabric trims, which lets NSCC aim for less delay.";
     base_rtt: Option<Nanos> = None, span, "The round trip of a full packet without load.";
-    jitter: Option<Nanos> = None, time, "What software may add to that.";
+    jitter: Option<Nanos> = None, time, "What software may add to that. At 0, NSCC is as published.";
     target_delay: Option<Nanos> = None, span, "The queueing delay that NSCC aims for.";
     max_cwnd: Option<u64> = None, size, "Its largest window, in bytes.";
-    gamma: f64 = 0.8, whole(0.0, 1.0), "How hard it cuts for delay above the target.";
+    gamma: f64 = 0.8, whole(0.0, 1.0), "Without jitter, how hard it cuts for delay above the target.";
     max_md_jump: f64 = 0.5, whole(0.0, 1.0), "The least that a cut leaves.";
-    quick_adapt: bool = true, truth, "Whether heavy congestion cuts the window to what got through.";
+    quick_adapt: bool = true, truth, "Without jitter, whether heavy congestion cuts to what got through.";
     qa_gate: u8 = 3, whole(0u8, 16), "That needs less than the largest window over 2 to this power.";
     qa_threshold: Option<Nanos> = None, span, "A delay above this is heavy congestion.";
 }

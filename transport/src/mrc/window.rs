@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::MAX_PLANES;
-use crate::cc::{Nscc, Signal, jitter};
+use crate::cc::{Nscc, Sample, Signal, jitter};
 use crate::{Congestion, MrcConfig, Mtu, Nanos, Qpn, Rate};
 
 /// The packets that a QP may send in its turn, while others wait.
@@ -154,7 +154,9 @@ impl SharedWindow {
 
     /// Takes the round trip of a probe that passed the queues.
     pub(super) fn calibrate(&mut self, rtt: Nanos) {
-        self.nscc.iter_mut().for_each(|nscc| _ = nscc.measure((rtt, 0)));
+        if let Some(nscc) = &mut self.nscc {
+            nscc.calibrate(Sample { rtt, size: 0 });
+        }
     }
 
     pub(super) fn handle_trim(&mut self, now: Nanos, size: u16) {

@@ -1,7 +1,7 @@
 //! What an MRC requester makes of SACKs, NACKs, ACKs and silence.
 
 use super::{Burst, Requester, has_immediate};
-use crate::cc::Signal;
+use crate::cc::{Sample, Signal};
 use crate::mrc::scoreboard::{Entry, Stage};
 use crate::mrc::spray::plane_after;
 use crate::mrc::{MPR_UNIT, SharedWindow, Ways};
@@ -140,7 +140,7 @@ impl Requester {
                 self.timing.arrived(now, entry.sent, 0);
                 self.timing.measure(now, rtt);
                 self.spray.measure(entry.ev, rtt);
-                signal.sample = Some((rtt, entry.size.into()));
+                signal.sample = Some(Sample { rtt, size: entry.size.into() });
             }
         } else if let Some((ev, sent)) = probe {
             let rtt = Self::round_trip(ways, now, sent, seth.timestamp);
