@@ -7,4 +7,5 @@ mod files;
 mod mrc;
 mod profiles;
 mod schemes;
+mod software_hosts;
 mod switch;

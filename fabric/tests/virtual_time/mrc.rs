@@ -98,6 +98,17 @@ fn marks_move_traffic_off_a_slow_path() {
 }
 
 #[test]
+fn software_hosts_move_off_a_slow_path_too() {
+    let slow = ["nic.routing=srv6", "fault={link='core1-spine7', rate='10G'}", "duration=10ms"];
+    for (hosts, least_gbps) in [("{batching='0 us', stall='0 us'}", 85.0), ("true", 60.0)] {
+        let hosts = format!("software_hosts={hosts}");
+        let result = long_flow(&[&slow[..], &[&hosts]].concat());
+        let gbps = result.groups[0].gbps;
+        assert!(gbps > least_gbps && result.totals.trimmed == 0, "{hosts}: {gbps}");
+    }
+}
+
+#[test]
 fn each_form_of_srv6_takes_every_core_and_reports_its_trims() {
     let forms: [&[&str]; 5] = [
         &[],
