@@ -184,10 +184,12 @@ fn open_queue((interface, queue): (&Interface, u32), links: &mut [XskLink]) -> i
     let (umem, mut chunks) = new_umem(options.chunks(queue), fill_ring, &options)?;
     let free = chunks.split_off(options.rx_chunks() as usize);
 
-    let config = socket_config(&options)?;
-    // SAFETY: libxdp loads no program, and so has none to detach twice.
-    let bind = |_| unsafe { Socket::new(config, &umem, interface, queue) }.map_err(os_error);
-    let mut sockets: Vec<_> = (0..links.len()).map(bind).collect::<io::Result<_>>()?;
+    let bind = |options: &Options| {
+        let config = socket_config(options)?;
+        // SAFETY: libxdp loads no program, and so has none to detach twice.
+        unsafe { Socket::new(config, &umem, interface, queue) }.map_err(os_error)
+    };
+    let mut sockets: Vec<_> = links.iter().map(|_| bind(&options)).collect::<io::Result<_>>()?;
     let (mut fill, completions) = sockets[0].2.take().ok_or(io::ErrorKind::ResourceBusy)?;
     // A zero-copy driver starts to use the ring only when the filter is attached, which is later.
     // SAFETY: these chunks are this UMEM's, and no other ring or list has them.
@@ -204,6 +206,10 @@ fn open_queue((interface, queue): (&Interface, u32), links: &mut [XskLink]) -> i
         let link = &mut links[thread];
         link.receivers.push(Receiver::new((rx, refill), (&umem, &chunks), &options));
         if let Some(((_, priorities), done, free)) = sending.take_if(|it| it.0.0 == thread) {
+            // In copy mode `poll` sends a socket's frames too, and hides those that the driver drops. So
+            // the socket that sends is not the one that is slept on.
+            let tx =
+                if options.zero_copy { tx } else { bind(&Options { rx_ring: 1, ..options })?.0 };
             let sender = Sender::new((tx, done), (&umem, free), priorities, options)?;
             // The higher classes go first.
             link.senders.insert(0, sender);

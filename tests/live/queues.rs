@@ -1,0 +1,53 @@
+//! A full transmit queue holds frames back, and a driver that will never take a frame does not.
+
+use serde_json::Value;
+
+use crate::rig::{Lab, Output, Process};
+
+fn counter(end: &Output, name: &str) -> u64 {
+    end.json()["counters"]["local"][name].as_u64().unwrap()
+}
+
+/// A macvlan's driver drops the frame for which its parent's queue has no room, and says so.
+#[test]
+fn a_driver_that_refuses_frames_while_it_is_full_loses_none() {
+    require!(root);
+    let lab = Lab::direct("mtu 1500");
+    lab.client.sh("ip address flush dev eth0; echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore
+         ip link add link eth0 name mv0 up type macvlan; ip address add 10.0.0.1/24 dev mv0
+         tc qdisc add dev eth0 root tbf rate 100mbit burst 10k limit 20k");
+    let refusals = || {
+        let qdisc: Value =
+            serde_json::from_str(&lab.client.sh("tc -j -s qdisc show dev eth0")).unwrap();
+        qdisc[0]["drops"].as_u64().unwrap()
+    };
+    // With -e a sender sleeps while it waits.
+    for (datapath, more) in [("generic", ""), ("generic", "-e"), ("packet", ""), ("packet", "-e")] {
+        let (flags, before) =
+            (format!("send_bw -n 30 -u 18 --verify-data --json {more}"), refusals());
+        let server = lab.server.serve(&format!("{flags} -d eth0"));
+        let client = lab.client.xroce(&format!("{flags} -d mv0 --datapath {datapath} 10.0.0.2"));
+        let [client, server] = [client, server].map(|end| end.finish().ok());
+        assert!(refusals() > before + 100, "the queue was never full");
+        let harm =
+            ["host_tx_dropped", "tx_retransmitted_packets"].map(|name| counter(&client, name));
+        assert_eq!((harm, counter(&server, "out_of_sequence")), ([0, 0], 0), "{client}");
+    }
+}
+
+/// veth refuses a frame that is too long for its far end, with the same error as when it is full.
+#[test]
+fn a_frame_that_the_driver_will_never_take_is_given_up_and_booked_to_the_host() {
+    require!(root);
+    let lab = Lab::bridged_with("mtu 4200");
+    lab.middle.sh("ip link set p1 mtu 1500");
+    for (datapath, messages) in [("generic", 10), ("generic", 100), ("packet", 100)] {
+        let flags = format!("write_bw -c UC -n {messages} -s 5000 --json --datapath {datapath}");
+        let [client, _] = lab.start(&flags, "").map(Process::finish);
+        client.fails(1, &[&format!("This end dropped {messages} itself (host_tx_dropped)")]);
+        // Each message has one packet that is too long, and one that fits.
+        let counters = &client.json()["counters"];
+        assert_eq!(counters["remote"]["rx_packets"], messages, "{client}");
+        assert_eq!(counters["lost_on_wire"]["to_remote"], 0, "{client}");
+    }
+}
