@@ -153,7 +153,7 @@ mod tests {
 
     #[test]
     fn a_driver_that_calls_a_large_mtu_unsupported_is_not_said_to_lack_xdp() {
-        for (driver, limit) in [("igc", 1500), ("vmxnet3", 3492), ("gve", 2032)] {
+        for (driver, limit) in [("igc", 1500), ("vmxnet3", 3494), ("gve", 2032)] {
             let reason = Case { driver, mtu: 9000, ..PLAIN }.attach(libc::EOPNOTSUPP);
             assert!(reason.ends_with(&format!("`ip link set eth1 mtu {limit}`")), "{reason}");
         }

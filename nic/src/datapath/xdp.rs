@@ -191,7 +191,7 @@ impl Target<'_> {
         if let Some(reason) = privileges::locked_memory_short_of(options.memory()) {
             return Err(reason);
         }
-        privileges::make_room_for_files(u64::from((options.queues + 8) * threads))?;
+        privileges::make_room_for_files(u64::from((options.queues + 16) * threads))?;
         let start = Instant::now();
         loop {
             let error = match xsk::open(name, options) {

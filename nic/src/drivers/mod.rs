@@ -128,6 +128,12 @@ pub struct DcbFacts {
     pub few_lossless_classes: bool,
     /// Whether, with DCB on, it gives each frame a VLAN tag with the socket's priority.
     pub tags_frames: bool,
+    /// Whether the kernel learns which class each priority has only when the number of classes changes.
+    pub maps_only_new_classes: bool,
+    /// Whether it keeps link-wide pauses on for as long as they are negotiated.
+    pub negotiation_overrules: bool,
+    /// Whether only its firmware's setup says who decides the DCB settings.
+    pub has_fixed_mode: bool,
     /// Its private flag for the firmware's LLDP agent, which keeps DCB from the host.
     pub firmware_lldp: Option<PrivateFlag>,
 }
@@ -168,7 +174,7 @@ pub enum DscpEntries {
     /// The NIC gives each frame the priority of its DSCP. One without an entry keeps DSCP >> 3.
     ForHardware,
     /// The first entry puts the NIC in a mode in which priority N is class N, whatever `dcb ets`
-    /// says. A DSCP without an entry has DSCP >> 3.
+    /// says. With eight classes, a DSCP without an entry has DSCP >> 3.
     FixClasses,
 }
 

@@ -25,6 +25,8 @@ pub struct NicState {
     pub vlan: Option<VlanDevice>,
     /// The channels that `ethtool -l` shows.
     pub channels: u32,
+    /// The most that there can be.
+    pub max_channels: u32,
     /// The receive queues in use.
     pub receive_queues: u32,
     /// The traffic class of each transmit queue, as far as sysfs says.
@@ -70,6 +72,7 @@ impl NicState {
         let dcb = Dcb {
             own: Self::default_dcb(),
             firmware_managed: firmware_lldp,
+            host_sets_ieee: facts.dcb.is_some_and(|dcb| dcb.has_fixed_mode),
             most_classes: 8,
             ..Dcb::default()
         };
@@ -81,6 +84,7 @@ impl NicState {
             max_mtu: 9000,
             vlan: None,
             channels: 8,
+            max_channels: 64,
             receive_queues: 8,
             queue_classes: Vec::new(),
             dcb: facts.dcb.map(|_| dcb),
@@ -132,7 +136,29 @@ impl NicState {
     pub(super) fn unlisted_dscps(&self) -> PriorityMap {
         match self.dcb_facts().dscp {
             DscpEntries::ForSoftware => PriorityMap::Dscp([0; 64]),
-            DscpEntries::ForHardware | DscpEntries::FixClasses => PriorityMap::shift(),
+            DscpEntries::ForHardware => PriorityMap::shift(),
+            DscpEntries::FixClasses => {
+                // ice_dcbnl_setapp gives each class eight DSCPs, but steps by the number of classes.
+                let (most, mut table) = (self.most_classes(), [0; 64]);
+                for class in 0..most {
+                    for dscp in class * most..class * most + 8 {
+                        table[dscp] = class as u8;
+                        if let Some(upper) = table.get_mut(dscp + 8 * most) {
+                            *upper = class as u8;
+                        }
+                    }
+                }
+                PriorityMap::Dscp(table)
+            }
+        }
+    }
+
+    /// How many traffic classes it can have.
+    pub(super) fn most_classes(&self) -> usize {
+        match self.dcb.as_ref().map_or(0, |dcb| dcb.most_classes) {
+            // A driver that does not say.
+            0 => 8,
+            count => usize::from(count).min(8),
         }
     }
 

@@ -90,6 +90,9 @@ pub(super) const PLAIN_DCB: DcbFacts = DcbFacts {
     most_apps: usize::MAX,
     few_lossless_classes: false,
     tags_frames: false,
+    maps_only_new_classes: false,
+    negotiation_overrules: false,
+    has_fixed_mode: false,
     firmware_lldp: None,
 };
 
@@ -229,6 +232,10 @@ const IXGBE: DriverFacts = DriverFacts {
         queues: ClassQueues::ChannelsForEach,
         socket: SocketQueue::ByPriority,
         tags_frames: true,
+        // ixgbe_dcbnl_ieee_setets
+        maps_only_new_classes: true,
+        // ixgbe_set_pauseparam
+        negotiation_overrules: true,
         ..PLAIN_DCB
     }),
     pauses: PauseNames {
@@ -256,6 +263,8 @@ const BNXT: DriverFacts = DriverFacts {
         socket: SocketQueue::ByMqprio,
         // bnxt_hwrm_queue_pfc_cfg
         few_lossless_classes: true,
+        // bnxt_dcbnl_setdcbx
+        has_fixed_mode: true,
         ..PLAIN_DCB
     }),
     pauses: PauseNames {
@@ -342,7 +351,7 @@ const VMXNET3: DriverFacts = DriverFacts {
     evidence: Evidence::Emulated,
     default_ring: 1024,
     // VMXNET3_XDP_MAX_MTU
-    xdp: Some(Xdp { one_buffer_mtu: 3492, ..PLAIN_XDP }),
+    xdp: Some(Xdp { one_buffer_mtu: 3494, ..PLAIN_XDP }),
     drops: DropNames {
         rx: &["pkts rx OOB", "drv dropped rx total"],
         tx: &["pkts tx discard"],

@@ -23,6 +23,7 @@ impl NicState {
             max_mtu: if port.max_mtu == 0 { u16::MAX.into() } else { port.max_mtu },
             vlan: (interface.index != port.index).then_some(vlan),
             channels: driver.channels,
+            max_channels: driver.max_channels,
             receive_queues: driver.queues,
             queue_classes: match (&sysfs, &dcb) {
                 (Some(sysfs), Some(_)) => sysfs.queue_classes(),

@@ -20,7 +20,6 @@ const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Setup {
     interface: String,
-    goal: Goal,
     /// What is still to do.
     recipe: Recipe,
     /// What the interface has that those commands would remove and not put back.
@@ -43,7 +42,7 @@ impl Setup {
         let rebuild =
             if state.needs_reload() { Rebuild::of(&interface, &port)? } else { Rebuild::default() };
         let recipe = Recipe::new(&state, &goal, &rebuild.steps);
-        Ok(Self { interface: name.into(), goal, recipe, lost: rebuild.lost, done: Vec::new() })
+        Ok(Self { interface: name.into(), recipe, lost: rebuild.lost, done: Vec::new() })
     }
 
     /// What these commands cannot give the NIC, or would take from it.
@@ -70,7 +69,7 @@ impl Setup {
         for _ in 0..2 {
             self.run_steps()?;
             let done = std::mem::take(&mut self.done);
-            *self = Self { done, ..Self::for_goal(&self.interface, self.goal)? };
+            *self = Self { done, ..Self::for_goal(&self.interface, self.recipe.goal)? };
         }
         self.await_carrier();
         if let Some(step) = self.recipe.steps.first() {
@@ -120,9 +119,9 @@ impl Setup {
 
     /// On a virtual link there are no commands for the classes, but flags.
     fn flags(&self) -> Option<String> {
-        let Goal { dscp, pfc, .. } = self.goal;
+        let Goal { dscp, pfc, .. } = self.recipe.goal;
         let flags =
-            format!("--dscp {dscp} --pfc {pfc} --priority-map {}", self.goal.priority_map());
+            format!("--dscp {dscp} --pfc {pfc} --priority-map {}", self.recipe.goal.priority_map());
         self.recipe.result.facts.is_virtual().then_some(flags)
     }
 
@@ -134,11 +133,11 @@ impl Setup {
                 .collect()
         };
         json!({
-            "dscp": self.goal.dscp,
-            "priority": self.goal.priority,
-            "cnp_dscp": self.goal.cnp_dscp,
-            "cnp_priority": self.goal.cnp_priority,
-            "pfc": self.goal.pfc.iter().collect::<Value>(),
+            "dscp": self.recipe.goal.dscp,
+            "priority": self.recipe.goal.priority,
+            "cnp_dscp": self.recipe.goal.cnp_dscp,
+            "cnp_priority": self.recipe.goal.cnp_priority,
+            "pfc": self.recipe.goal.pfc.iter().collect::<Value>(),
             "commands": list(&self.recipe.steps),
             "applied": list(&self.done),
             "flags": self.flags(),
@@ -150,7 +149,7 @@ impl Setup {
 /// Prints the commands so that a shell takes them as they stand.
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Goal { dscp, priority, cnp_dscp, cnp_priority, pfc, .. } = self.goal;
+        let Goal { dscp, priority, cnp_dscp, cnp_priority, pfc, .. } = self.recipe.goal;
         let name = plain(&self.interface);
         write!(
             f,

@@ -81,6 +81,11 @@ fn with_shares(classes: [u8; 8], goal: &Goal, strict: Option<usize>) -> Ets {
     ets
 }
 
+/// How many classes these are.
+pub fn class_count(ets: &Ets) -> u32 {
+    u32::from(ets.classes.into_iter().max().unwrap_or(0)) + 1
+}
+
 /// The arguments of `dcb ets set`.
 pub fn arguments(ets: &Ets) -> String {
     let above_zero = |values: [u8; 8]| pairs((0..8).zip(values).filter(|(_, value)| *value > 0));

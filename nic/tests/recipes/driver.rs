@@ -1,0 +1,264 @@
+//! What `devlink`, `ethtool`, `dcb` and `tc` do to each driver, and what it refuses, by its source in Linux
+//! 6.12.122. It takes commands as text, and knows nothing of xroce's table but the driver's name.
+
+use xroce_nic::Priorities;
+use xroce_nic::drivers::{Mqprio, NicState};
+use xroce_nic::host::Dcb;
+use xroce_nic::wire::lldp::{App, Ets, Selector};
+
+type Outcome = Result<(), String>;
+
+fn require(condition: bool, refusal: &str) -> Outcome {
+    if condition { Ok(()) } else { Err(refusal.into()) }
+}
+
+/// Applies words such as `all:0 3:1`, as far as the next keyword.
+fn set_map(values: &mut [u8; 8], words: &[&str], keyword: &str) {
+    let pairs = words.iter().skip_while(|word| **word != keyword).skip(1);
+    for (key, value) in pairs.map_while(|word| word.split_once(':')) {
+        let value = match value {
+            "strict" | "off" => 0,
+            "on" => 1,
+            "ets" => 2,
+            number => number.parse().unwrap(),
+        };
+        match key {
+            "all" => values.fill(value),
+            index => values[index.parse::<usize>().unwrap()] = value,
+        }
+    }
+}
+
+pub struct Driver(pub NicState);
+
+impl Driver {
+    fn is(&self, name: &str) -> bool {
+        self.0.facts.short_name == name
+    }
+
+    fn dcb(&mut self) -> &mut Dcb {
+        self.0.dcb.as_mut().unwrap()
+    }
+
+    fn ets(&mut self) -> &mut Ets {
+        self.dcb().own.ets.as_mut().unwrap()
+    }
+
+    fn forget_dcb(&mut self) {
+        self.dcb().own = NicState::new(self.0.facts, "").dcb.unwrap().own;
+    }
+
+    fn require_host_mode(&mut self) -> Outcome {
+        let dcb = self.dcb();
+        require(dcb.host_sets_ieee && !dcb.firmware_managed, "the host does not set IEEE DCB")
+    }
+
+    pub fn run(&mut self, line: &str) -> Outcome {
+        let words: Vec<_> = line.split(' ').collect();
+        match words[..] {
+            [
+                "devlink",
+                "dev",
+                "param",
+                "set",
+                _,
+                "name",
+                "enable_roce",
+                "value",
+                "false",
+                "cmode",
+                mode,
+            ] => {
+                require(
+                    mode == if self.is("mlx5") { "driverinit" } else { "runtime" },
+                    "wrong cmode",
+                )?;
+                self.0.own_roce &= mode != "runtime";
+            }
+            // The firmware keeps DCB, and the kernel makes the interface anew.
+            ["devlink", "dev", "reload", _] => {
+                let NicState { dcb, max_mtu, .. } = self.0.clone();
+                self.0 = NicState {
+                    dcb,
+                    max_mtu,
+                    own_roce: false,
+                    ..NicState::new(self.0.facts, "eth1")
+                };
+            }
+            ["ip", "link", "set", "dev", "eth1", "mtu", mtu] => self.0.mtu = mtu.parse().unwrap(),
+            ["ethtool", "--set-priv-flags", "eth1", flag, value] => {
+                let own = if self.is("ice") {
+                    ("fw-lldp-agent", "off")
+                } else {
+                    ("disable-fw-lldp", "on")
+                };
+                require(
+                    (flag, value) == own && (self.is("ice") || self.is("i40e")),
+                    "no such flag",
+                )?;
+                self.0.firmware_lldp = false;
+                self.dcb().firmware_managed = false;
+                self.dcb().host_sets_ieee = true;
+                self.forget_dcb();
+            }
+            ["ethtool", "-L", "eth1", "combined", count] => {
+                require(!self.0.own_roce, "RDMA is active")?;
+                self.0.channels = count.parse().unwrap();
+            }
+            ["ethtool", "-A", "eth1", "autoneg", "off", "rx", "off", "tx", "off"] => {
+                require(self.is("ixgbe"), "autonegotiation cannot be changed here")?;
+                self.0.link_pause = false;
+            }
+            // Negotiation keeps them on.
+            ["ethtool", "-A", "eth1", "rx", "off", "tx", "off"] if self.is("ixgbe") => {}
+            ["ethtool", "-A", "eth1", "rx", "off", "tx", "off"] => {
+                let is_intel = self.is("ice") || self.is("i40e");
+                require(!is_intel || self.0.pfc().is_empty(), "priority flow control is enabled")?;
+                self.0.link_pause = false;
+            }
+            ["dcb", "dcbx", "set", "dev", "eth1", "host", "ieee"] => {
+                require(!self.dcb().firmware_managed, "the firmware manages DCB")?;
+                require(!self.is("ice") || !self.dcb().host_sets_ieee, "the mode is unchanged")?;
+                self.dcb().host_sets_ieee = true;
+                if self.is("ixgbe") {
+                    let apps = self.dcb().own.apps.clone();
+                    self.forget_dcb();
+                    self.dcb().own.apps = apps;
+                }
+            }
+            ["dcb", "app", verb, "dev", "eth1", "dscp-prio", ref entries @ ..] => {
+                self.require_host_mode()?;
+                for (dscp, priority) in entries.iter().map(|it| it.split_once(':').unwrap()) {
+                    let (protocol, priority) = (dscp.parse().unwrap(), priority.parse().unwrap());
+                    let app = App { selector: Selector::Dscp, protocol, priority };
+                    if verb == "add" { self.add_app(app) } else { self.delete_app(app) }?;
+                }
+            }
+            ["dcb", "ets", "set", "dev", "eth1", "prio-tc", "all:0"] => self.ets().classes = [0; 8],
+            ["dcb", "ets", "set", "dev", "eth1", ref rest @ ..] => self.set_ets(rest)?,
+            ["dcb", "pfc", "set", "dev", "eth1", ref rest @ ..] => self.set_pfc(rest)?,
+            ["tc", "qdisc", "del", "dev", "eth1", "root"] => {
+                require(self.0.mqprio.take().is_some(), "there is no such qdisc")?;
+            }
+            [
+                "tc",
+                "qdisc",
+                "replace",
+                "dev",
+                "eth1",
+                "root",
+                "mqprio",
+                "num_tc",
+                count,
+                "map",
+                ref map @ ..,
+                "hw",
+                "1",
+            ] => {
+                self.add_mqprio(count.parse().unwrap(), map)?;
+            }
+            _ => return Err("no such command".into()),
+        }
+        Ok(())
+    }
+
+    fn add_app(&mut self, app: App) -> Outcome {
+        let present = self.0.dscp_entries();
+        if self.is("mlx5") {
+            self.dcb().own.apps.retain(|other| other.protocol != app.protocol);
+        } else {
+            require(!present.contains(&app), "the entry exists")?;
+        }
+        require(!self.is("i40e") || present.len() < 31, "the table is full")?;
+        if self.is("ice") {
+            require(
+                present.iter().all(|other| other.protocol != app.protocol),
+                "already user mapped",
+            )?;
+            require(app.priority < self.dcb().most_classes && present.len() < 63, "out of range")?;
+            if present.is_empty() {
+                let most = self.dcb().most_classes;
+                *self.ets() = Ets {
+                    willing: false,
+                    classes: std::array::from_fn(|it| {
+                        Some(it as u8).filter(|it| *it < most).unwrap_or(0)
+                    }),
+                    bandwidth: [100, 0, 0, 0, 0, 0, 0, 0],
+                    algorithms: [Ets::BY_SHARE; 8],
+                };
+            }
+        }
+        self.dcb().own.apps.push(app);
+        Ok(())
+    }
+
+    fn delete_app(&mut self, app: App) -> Outcome {
+        require(self.0.dscp_entries().contains(&app), "there is no such entry")?;
+        self.dcb().own.apps.retain(|other| *other != app);
+        if self.is("ice") && self.0.dscp_entries().is_empty() {
+            self.forget_dcb();
+        }
+        Ok(())
+    }
+
+    fn set_ets(&mut self, words: &[&str]) -> Outcome {
+        self.require_host_mode()?;
+        let mut ets = *self.ets();
+        if !self.is("ice") || self.0.dscp_entries().is_empty() {
+            set_map(&mut ets.classes, words, "prio-tc");
+        }
+        set_map(&mut ets.algorithms, words, "tc-tsa");
+        set_map(&mut ets.bandwidth, words, "tc-bw");
+
+        let used = usize::from(ets.classes.into_iter().max().unwrap()) + 1;
+        require(used <= self.dcb().most_classes.into(), "too many classes")?;
+        // The drivers accept these two, and then do not do what they were told.
+        let divides = self.is("ice") || self.is("i40e");
+        require(!divides || used <= self.0.channels as usize, "a class has no queue")?;
+        let before = self.ets().classes;
+        let is_remapped = before != ets.classes && before.iter().max() == ets.classes.iter().max();
+        require(!self.is("ixgbe") || !is_remapped, "the kernel keeps its old map")?;
+        require(
+            (0..used).all(|class| ets.classes.contains(&(class as u8))),
+            "the classes have a gap",
+        )?;
+        require(
+            ets.bandwidth[..used].iter().map(|it| u32::from(*it)).sum::<u32>() == 100,
+            "not 100%",
+        )?;
+        for class in 0..8 {
+            let has_share = ets.bandwidth[class] > 0;
+            require(has_share == (ets.algorithms[class] == Ets::BY_SHARE), "a class starves")?;
+            require(class < used || !has_share, "an unused class has settings")?;
+        }
+        *self.ets() = ets;
+        Ok(())
+    }
+
+    fn set_pfc(&mut self, words: &[&str]) -> Outcome {
+        self.require_host_mode()?;
+        let mut switches = [0; 8];
+        set_map(&mut switches, words, "prio-pfc");
+        let enabled: Priorities = (0..8).filter(|priority| switches[*priority] == 1).collect();
+        let classes: Priorities = enabled.iter().map(|it| self.ets().classes[it].into()).collect();
+        require(!self.is("bnxt") || classes.iter().count() <= 1, "too many lossless classes")?;
+        self.dcb().own.pfc.as_mut().unwrap().enabled = enabled;
+        if !enabled.is_empty() && (self.is("ice") || self.is("i40e")) {
+            // These show link pauses as off while PFC is on.
+            self.0.link_pause = false;
+        }
+        Ok(())
+    }
+
+    fn add_mqprio(&mut self, count: u32, map: &[&str]) -> Outcome {
+        require(self.0.mqprio.is_none(), "mqprio cannot be changed")?;
+        require(!self.is("mlx5") || count == 8, "mlx5 takes eight classes or none")?;
+        require(self.is("mlx5") || self.is("bnxt"), "that would turn DCB off")?;
+        let classes: [u8; 8] = std::array::from_fn(|priority| map[priority].parse().unwrap());
+        require(classes.iter().all(|class| u32::from(*class) < count), "no such class")?;
+        let (channels, stride) = (self.0.channels, u32::from(self.is("bnxt")));
+        let queues = (0..count).map(|class| class * stride * channels).map(|it| it..it + channels);
+        self.0.mqprio = Some(Mqprio { classes, queues: queues.collect(), is_offloaded: true });
+        Ok(())
+    }
+}
