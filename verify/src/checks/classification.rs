@@ -175,6 +175,9 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
             .filter(|(nth, it)| !causes[..*nth].contains(it))
             .map(|(_, it)| *it)
             .collect();
+        if seen.iter().all(|it| !it.lossless) {
+            causes.extend(session.unseen_global_pause());
+        }
         return fail(format!("{}. Seen {found}", texts.join("; ")), causes);
     }
     match dscps(&seen, |it| expected(session, it.dscp).0 == Some(true) && it.paused.is_empty()) {

@@ -94,9 +94,7 @@ fn loss_without_pauses(
         misplaced,
         "WRED drops in the lossless queue before XOFF is reached",
     ];
-    if session.senders().all(|sender| session.info(sender).misses_link_pauses) {
-        causes.push("the port uses global pause (802.3x), which these NICs do not count");
-    }
+    causes.extend(session.unseen_global_pause());
     let failure = fail(format!("{loss}, and sent no pause"), causes)?;
     Ok(failure.unless(session, outcome.doubt(session.senders())))
 }

@@ -352,6 +352,12 @@ impl Session<'_> {
         blind.first().copied()
     }
 
+    /// The fault that looks like missing pauses, if no sender counts 802.3x frames.
+    pub fn unseen_global_pause(&self) -> Option<&'static str> {
+        let is_unseen = self.senders().all(|sender| self.info(sender).misses_link_pauses);
+        is_unseen.then_some("the port uses global pause (802.3x), which these NICs do not count")
+    }
+
     /// A sender whose NIC is not set to stop RoCE's class when that is paused, if there is one.
     pub fn deaf_sender(&mut self) -> Option<usize> {
         let (dscp, priority, mut first) = (self.roce.dscp, self.roce.priority, None);

@@ -3,6 +3,7 @@
 use xroce_verify::report::Verdict::{Fail, Inconclusive, Pass, Skipped};
 use xroce_verify::sim::Model;
 
+use crate::drivers::LOSSLESS;
 use crate::rig::{Found, Run, physical};
 
 struct Row {
@@ -13,8 +14,8 @@ struct Row {
     may: &'static str,
 }
 
-fn check(Row { case, must, name, may }: Row, model: Model) {
-    let found = Run::new(case, model).go();
+fn check(Row { case, must, name, may }: Row, run: Run) {
+    let (model, found) = (run.hosts[0].1, run.go());
     let (failed, skipped) = (found.with_verdict(Fail), found.with_verdict(Skipped));
     // Only a host that sends pauses can see what the switch makes of them.
     let can_run = |check: &&str| {
@@ -41,12 +42,21 @@ macro_rules! table {
 
             #[test]
             fn is_caught_by_virtual_hosts() {
-                check(ROW, Model::Virtual);
+                check(ROW, Run::new($case, Model::Virtual));
             }
 
             #[test]
             fn is_caught_by_physical_nics_or_its_check_is_skipped() {
-                check(ROW, physical(|_| {}));
+                check(ROW, Run::new($case, physical(|_| {})));
+            }
+
+            #[test]
+            fn is_caught_by_each_drivers_nics_or_its_check_is_skipped() {
+                // ixgbe counts no 802.3x frames while PFC is on, so it sees that fault otherwise.
+                let is_usual = |driver: &&str| (*driver, $case) != ("ixgbe", "global-pause");
+                for driver in LOSSLESS.into_iter().filter(is_usual) {
+                    check(ROW, Run::new($case, Model::Virtual).on_cards(driver, |_| {}));
+                }
             }
         })*
 

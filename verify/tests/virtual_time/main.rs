@@ -1,5 +1,6 @@
 //! The checks against the switch model, in virtual time.
 
+mod drivers;
 mod faults;
 mod features;
 mod hosts;

@@ -73,12 +73,16 @@ impl Run {
         self
     }
 
+    pub fn read_plan(&self) -> Plan {
+        Plan::read(&self.plan).unwrap()
+    }
+
     pub fn go(self) -> Found {
+        let plan = self.read_plan();
         let mut source = Source::open("switch-faults").unwrap();
         (source.settings, source.case) = (self.settings, Some(self.case.into()));
         let scenario = Scenario::read(&source).unwrap();
         let mut bench = Simulation::new(&scenario.cases[0], &self.hosts).unwrap();
-        let plan = Plan::read(&self.plan).unwrap();
         let report = xroce_verify::run(&mut bench, &plan, &self.options, &mut ()).unwrap();
         assert_eq!(report.error, None);
         Found(report)
