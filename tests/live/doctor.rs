@@ -60,3 +60,36 @@ fn each_trap_comes_with_its_fix() {
     let _other = namespace::within(&lab.client.name, attach).unwrap();
     doctor("").ok().says("another XDP program").says("ip link set eth0 xdpgeneric off");
 }
+
+#[test]
+fn a_class_brings_its_commands_and_apply_runs_them_once() {
+    require!(root);
+    let lab = Lab::bridged_with("mtu 1500");
+    let doctor =
+        |flags: &str| lab.client.xroce(&format!("doctor -d eth0 --wait 1ms {flags}")).finish();
+    let mtu = || lab.client.sh("cat /sys/class/net/eth0/mtu");
+    doctor("--apply").fails(2, &["--dscp and --pfc, --plan or --config-db"]);
+    doctor("--dscp 26 --pfc 4 --priority 3").fails(2, &["give a lossless DSCP"]);
+
+    let shown = doctor("--dscp 3 --pfc 3,4").ok();
+    shown.says("DSCP 3 on priority 3").says("\n   ip link set dev eth0 mtu 4200\n");
+    shown.says("give the tools --dscp 3 --pfc 3,4 --priority-map shift,3:3");
+    assert_eq!(mtu(), "1500\n");
+
+    let refused = format!(
+        "setpriv --bounding-set -net_admin {XROCE} doctor -d eth0 --wait 1ms --pfc 3 --apply"
+    );
+    lab.client
+        .start(&refused)
+        .finish()
+        .fails(1, &["`ip link set dev eth0 mtu 4200` failed", "not permitted"]);
+
+    let commands = |list: &serde_json::Value| list.as_array().unwrap().len();
+    let first = doctor("--pfc 3 --apply --json").ok().json();
+    assert_eq!(
+        [commands(&first["setup"]["applied"]), commands(&first["setup"]["commands"])],
+        [1, 0]
+    );
+    assert_eq!((mtu().trim(), &first["host"]["mtu"]), ("4200", &4200.into()));
+    assert_eq!(commands(&doctor("--pfc 3 --apply --json").ok().json()["setup"]["applied"]), 0);
+}

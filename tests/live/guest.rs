@@ -5,7 +5,7 @@ use crate::rig::{Lab, Output, Process, XROCE, project, run};
 macro_rules! require_guest {
     () => {
         require!(root);
-        require!(Guest::is_possible(), "QEMU on x86-64, which scripts/test installs");
+        require!(crate::guest::Guest::is_possible(), "QEMU on x86-64, which scripts/test installs");
     };
 }
 
@@ -16,8 +16,28 @@ fn linux_peer(arguments: &str) -> String {
     format!("exec {}/tests/linux-peer/linux-peer {arguments}", project().display())
 }
 
+/// A guest of Debian's newest kernel, with one of QEMU's NICs.
+#[derive(Clone, Copy)]
+pub struct Machine {
+    /// As `linux-peer --nic` takes it.
+    pub nic: &'static str,
+    pub cpus: u32,
+    /// How many such NICs it has. Each is on a tap of the lab's middle.
+    pub nics: usize,
+    /// The last part of its address on `eth0`, which also names its taps, as in `tap3-0`.
+    pub number: u8,
+}
+
+impl Machine {
+    /// With two CPUs, igb has two queues.
+    pub const IGB: Self = Self { nic: "igb", cpus: 2, nics: 1, number: 3 };
+    pub const VIRTIO: Self = Self { nic: "virtio-zerocopy", cpus: 1, ..Self::IGB };
+}
+
 pub struct Guest {
     name: String,
+    /// Its IPv4 address.
+    pub address: String,
 }
 
 impl Guest {
@@ -31,12 +51,31 @@ impl Guest {
         lab.middle.sh(
             "ip tuntap add tap0 mode tap; ip link set tap0 mtu 9000 txqueuelen 20000 master br0 up",
         );
-        let guest = Self { name: lab.middle.name.clone() };
-        let Self { name } = &guest;
+        let guest = Self { name: lab.middle.name.clone(), address: ADDRESS.into() };
+        let name = &guest.name;
         let start = format!(
             "start {name} --netns {name} --tap tap0 --addr {ADDRESS}/24 --addr fd00::3/64 --mtu 9000 --lifetime 900"
         );
         run(&linux_peer(&start)).ok();
+        guest
+    }
+
+    /// Boots a guest at MTU 1500, with `rxe0` on `eth0` too. GID 1 is IPv4.
+    pub fn boot_machine(lab: &Lab, Machine { nic, cpus, nics, number }: Machine) -> Self {
+        let (namespace, mut taps) = (&lab.middle.name, String::new());
+        for tap in (0..nics).map(|nth| format!("tap{number}-{nth}")) {
+            lab.middle.sh(&format!(
+                "ip tuntap add {tap} mode tap; ip link set {tap} mtu 9000 txqueuelen 20000 master br0 up"
+            ));
+            taps += &format!(" --tap {tap}");
+        }
+        let guest =
+            Self { name: format!("{namespace}-{number}"), address: format!("10.0.0.{number}") };
+        let Self { name, address } = &guest;
+        let start = linux_peer(&format!(
+            "start {name} --netns {namespace}{taps} --addr {address}/24 --nic {nic} --cpus {cpus} --lifetime 900"
+        ));
+        run(&format!("export LINUX_PEER_KERNEL=backports; {start}")).ok();
         guest
     }
 

@@ -16,8 +16,7 @@ const NOT_HERE: &[&str] = &[
     "cargo ",
     "setcap ",
     // These need a NIC or its switch.
-    "devlink ",
-    "dcb ",
+    "doctor -d eth1 --config-db",
     "xroce dcbx",
     // These need other hosts, a launcher or SRv6. `verify_ssh.rs`, `collective.rs` and `mrc.rs` set that up.
     "--sender a:",
@@ -45,6 +44,7 @@ const EDITS: &[(&str, &str)] = &[
     ("xroce lab down", "wait; xroce lab down"),
     ("verify --sender", "verify --check path --sender"),
     ("verify --sim", "verify --check path --sim"),
+    ("doctor -d eth1 --dscp", "doctor -d lab0 --wait 1ms --dscp"),
     ("run incast-live", "run incast-live --case pfc --set duration=200ms"),
     ("run mrc-live", "run mrc-live --case srv6 --set duration=200ms --set fault=[]"),
     ("run collective-live", "run collective-live --case rc --set collective.size=64KiB"),
@@ -89,6 +89,9 @@ fn lab() -> Lab {
             host.sh(&format!("ip address add 10.0.{}.{number}/24 dev {name}", nth - 1));
         }
     }
+    // `doctor` needs an address, which a switch's port may not have.
+    lab.middle.cable("lab0", &lab.server, "lab0", "");
+    lab.middle.sh("ip address add 10.0.9.1/24 dev lab0");
     lab
 }
 

@@ -160,3 +160,40 @@ fn a_full_ring_is_the_hosts_loss_not_the_wires() {
     );
     server.finish().ok();
 }
+
+#[test]
+fn a_macvlan_receives_although_its_parent_answers_arp_for_it() {
+    require!(root);
+    let lab = Lab::new();
+    lab.server
+        .sh("ip link add link eth0 name mv0 up type macvlan; ip address add 10.0.0.9/24 dev mv0");
+    let parent = lab.server.sh("cat /sys/class/net/eth0/address");
+    for tool in ["write_bw -n 50", "send_lat -n 50 -R"] {
+        // This is what the client learns whenever the parent's answer comes first.
+        lab.client.sh(&format!(
+            "ip neighbour replace 10.0.0.9 lladdr {} dev eth0 nud reachable",
+            parent.trim()
+        ));
+        let server = lab.server.serve(&format!("{tool} -u 16 -d mv0"));
+        let client = lab.client.xroce(&format!("{tool} -u 16 -d eth0 --verify-data 10.0.0.9"));
+        client.finish().ok().says("all correct");
+        server.finish().ok();
+    }
+
+    let fix = "sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2";
+    let doctor = || lab.server.xroce("doctor -d mv0 --wait 1ms").finish().ok();
+    doctor().says("eth0 answers ARP for the addresses of mv0").says(fix);
+    // A peer that will not be told gets the cause.
+    lab.client.sh(&format!(
+        "ip neighbour replace 10.0.0.9 lladdr {} dev eth0 nud permanent",
+        parent.trim()
+    ));
+    let server = lab.server.serve("write_bw -u 10 -d mv0");
+    lab.client
+        .xroce("write_bw -u 10 -d eth0 10.0.0.9")
+        .finish()
+        .fails(1, &["eth0 answers ARP", fix]);
+    server.finish();
+    lab.server.sh("echo 1 >/proc/sys/net/ipv4/conf/all/arp_ignore");
+    assert!(!doctor().stdout.contains("answers ARP"));
+}
