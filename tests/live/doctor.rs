@@ -1,7 +1,7 @@
 //! `xroce doctor`.
 
 use xroce_ebpf::{Filter, Mode, Selector};
-use xroce_nic::host::{Interface, namespace};
+use xroce_nic::host::{Interface, Rebuild, namespace};
 
 use crate::lab::Named;
 use crate::rig::{Lab, XROCE, exclusive, run};
@@ -92,4 +92,37 @@ fn a_class_brings_its_commands_and_apply_runs_them_once() {
     );
     assert_eq!((mtu().trim(), &first["host"]["mtu"]), ("4200", &4200.into()));
     assert_eq!(commands(&doctor("--pfc 3 --apply --json").ok().json()["setup"]["applied"]), 0);
+}
+
+/// Deleting the interface stands in for a ConnectX's reload.
+#[test]
+fn an_interface_that_is_made_anew_gets_its_addresses_and_routes_back() {
+    require!(root);
+    let lab = Lab::direct("mtu 2000");
+    lab.client.sh(
+        "ip address add 10.5.0.1/16 dev eth0; ip route add default via 10.0.0.2 metric 7
+         ip route add 10.6.0.0/24 via 10.5.0.9 src 10.5.0.1 table 100; ip route add fd06::/64 via fd00::2",
+    );
+    let rebuild = || {
+        let read = || Interface::named("eth0").and_then(|eth0| Rebuild::of(&eth0, &eth0)).unwrap();
+        namespace::within(&lab.client.name, read).unwrap()
+    };
+    let settings = || {
+        lab.client.sh(
+            "cat /sys/class/net/eth0/address /sys/class/net/eth0/mtu; ip -brief address show scope global | cut -c 33-
+             ip route show table all proto boot; ip -6 route show table all proto boot",
+        )
+    };
+    let (before, Rebuild { steps, lost }) = (settings(), rebuild());
+    assert!(lost.is_empty() && before.contains("10.6.0.0/24"), "{lost:?}\n{before}");
+
+    lab.client.sh("ip link delete eth0");
+    lab.client.cable("eth0", &lab.server, "eth0", "");
+    for step in steps {
+        lab.client.sh(&step.words.join(" "));
+    }
+    assert_eq!(settings(), before);
+
+    lab.client.sh("ip link add link eth0 name mv0 type macvlan");
+    assert_eq!(rebuild().lost, ["the interface mv0"]);
 }
