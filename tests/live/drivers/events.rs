@@ -144,12 +144,18 @@ fn virtio_outlives_or_names_each_change() {
 }
 
 /// Shell functions that stop igb's transmit rings, as a pause would, and let them go on. Bit 1 of TCTL
-/// lets the NIC send, and QEMU looks at a ring again only when its tail is written.
+/// lets the NIC send, and QEMU looks at a ring again only when its tail is written. The tails are read
+/// while nothing moves. The driver resets a NIC that has stood for a second, so these hurry.
 const IGB_REGISTERS: &str = r#"
+    renice -n -20 $$
     base=$(head -n 1 /sys/class/net/eth0/device/resource | cut -d " " -f 1)
-    change() { busybox devmem $((base + $1)) 32 $(( $(busybox devmem $((base + $1))) $2 )); }
-    stop() { change 0x400 "& ~2"; }
-    resume() { change 0x400 "| 2"; change 0xe018; change 0xe058; }
+    register() { busybox devmem $((base + $1)) 32 $2; }
+    control=$(register 0x400)
+    stop() { register 0x400 $((control & ~2)); }
+    resume() {
+        first=$(register 0xe018) second=$(register 0xe058)
+        register 0x400 $control; register 0xe018 $first; register 0xe058 $second
+    }
 "#;
 
 /// A ring that stays full for a while loses nothing, on any datapath. One that stays full for good is
@@ -162,7 +168,7 @@ fn a_full_ring_of_igb_holds_its_frames() {
     for datapath in ["zerocopy", "native", "generic", "packet"] {
         // The window is twice what the NIC's ring holds.
         let mut run = bench.start_run(20, &format!("--datapath {datapath} --window 500"));
-        bench.guest.sh(&format!("{IGB_REGISTERS} stop; sleep 0.5; resume"));
+        bench.guest.sh(&format!("{IGB_REGISTERS} stop; busybox sleep 0.2; resume"));
         bench.await_traffic(&mut run);
         let ends = run.stop();
         let report = ends.assert_checked_on(datapath);
