@@ -243,6 +243,11 @@ impl Reading {
         self.reset().or(self.audit.blind.as_deref())
     }
 
+    /// The same for what it has sent.
+    pub fn sending_doubt(&self) -> Option<&str> {
+        self.reset().or(self.audit.blind_to_sent.as_deref())
+    }
+
     /// Says so if its rings were emptied during the trial.
     pub fn reset(&self) -> Option<&'static str> {
         (self.audit.resets > 0).then_some("its link went down, or its rings were made anew")

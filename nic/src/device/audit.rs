@@ -7,6 +7,7 @@ use xroce_transport::Nanos;
 
 use super::{Device, Plane};
 use crate::Error;
+use crate::drivers::Evidence;
 use crate::host::{Driver, Interface};
 use crate::link::{Held, Link};
 
@@ -25,6 +26,8 @@ pub struct Audit {
     pub resets: u64,
     /// Why its NIC may drop what arrives without counting that, if it may.
     pub blind: Option<String>,
+    /// The same for what it has taken to send.
+    pub blind_to_sent: Option<String>,
 }
 
 impl Audit {
@@ -35,6 +38,7 @@ impl Audit {
             in_driver: self.in_driver.saturating_add(other.in_driver),
             resets: self.resets.saturating_add(other.resets),
             blind: self.blind.or(other.blind),
+            blind_to_sent: self.blind_to_sent.or(other.blind_to_sent),
         }
     }
 }
@@ -44,6 +48,14 @@ impl Plane {
     fn held(&self, link: &mut impl Link) -> Held {
         let held = link.held();
         if self.driver().facts().holds_frames { held } else { Held { in_driver: 0, ..held } }
+    }
+
+    /// A bridge, a bond or a tunnel hands its frames to another interface, whose qdisc may drop them.
+    fn blindness_to_sent(&self) -> Option<String> {
+        let driver = self.driver();
+        (driver.facts().evidence == Evidence::Unknown).then(|| {
+            format!("xroce does not know what the {} driver drops on the way out", driver.name)
+        })
     }
 
     fn resets(&self) -> u64 {
@@ -71,6 +83,7 @@ impl Device {
                 .iter()
                 .find_map(|plane| plane.at_start.drops.blind)
                 .map(String::from),
+            blind_to_sent: self.planes.iter().find_map(Plane::blindness_to_sent),
         }
     }
 

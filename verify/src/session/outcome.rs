@@ -59,7 +59,7 @@ impl Outcome {
         let dropped = receivers.iter().map(|host| self.readings[*host].rx_dropped).sum();
         let lost_at_receiver = (missing - lost_at_sender).min(dropped);
         let uncounted = missing - lost_at_sender - lost_at_receiver;
-        let is_open = senders.iter().any(|host| self.readings[*host].reset().is_some())
+        let is_open = senders.iter().any(|host| self.readings[*host].sending_doubt().is_some())
             || receivers.iter().any(|host| self.readings[*host].receiving_doubt().is_some());
         let in_drivers = senders.iter().map(|host| self.readings[*host].audit.in_driver).sum();
         let lost_unplaced = if is_open { uncounted } else { uncounted.min(in_drivers) };
@@ -83,7 +83,7 @@ impl Outcome {
             let (sender, receiver) = (&self.readings[from], &self.readings[to]);
             let is_held =
                 (sender.audit.in_driver > 0).then_some("its driver had not finished sending");
-            let at_sender = sender.reset().or(is_held).map(|why| (from, why));
+            let at_sender = sender.sending_doubt().or(is_held).map(|why| (from, why));
             receiver.receiving_doubt().map(|why| (to, why)).or(at_sender)
         })
     }

@@ -77,7 +77,9 @@ fn doubt(from: &End<'_>, to: &End<'_>) -> Option<String> {
             "a host's link went down or its rings were made anew, which loses their frames".into(),
         );
     }
-    receiver.blind.as_ref().map(|why| format!("at the receiver, {}", plain(why)))
+    let at_receiver = receiver.blind.as_ref().map(|why| ("receiver", why));
+    let at_sender = sender.blind_to_sent.as_ref().map(|why| ("sender", why));
+    at_receiver.or(at_sender).map(|(end, why)| format!("at the {end}, {}", plain(why)))
 }
 
 /// The losses each way.
@@ -150,6 +152,7 @@ mod tests {
             (&[], Audit { resets: 2, ..sound() }, sound()),
             (&[], sound(), Audit { resets: 2, ..sound() }),
             (&[], sound(), blind()),
+            (&[], Audit { blind_to_sent: Some("a bridge".into()), ..sound() }, sound()),
         ] {
             let found = loss(counts, sender, receiver);
             assert!(matches!(found, WireLoss::Unplaced { frames: 100, .. }), "{found:?}");
