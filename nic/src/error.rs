@@ -47,7 +47,8 @@ pub enum Error {
     /// The interface does not take the frames that wait for it.
     #[error(
         "{interface} does not send: {frames} frames never left this host. Its queue may be paused for good, \
-         or its driver may hang: see the pause counters in `xroce dcbx -d {interface}`, and `dmesg`"
+         its driver may hang, or a firewall may refuse them: see the pause counters in \
+         `xroce dcbx -d {interface}`, `dmesg`, and `nft list ruleset netdev`"
     )]
     Stuck {
         /// The interface.

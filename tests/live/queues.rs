@@ -51,3 +51,37 @@ fn a_frame_that_the_driver_will_never_take_is_given_up_and_booked_to_the_host() 
         assert_eq!(counters["lost_on_wire"]["to_remote"], 0, "{client}");
     }
 }
+
+/// The bridge takes every frame, and its port's qdisc drops most.
+#[test]
+fn what_a_senders_own_bridge_drops_is_not_booked_to_the_wire() {
+    require!(root);
+    let lab = Lab::direct("mtu 1500");
+    lab.client.sh("ip address flush dev eth0; ip link add br0 up type bridge mcast_snooping 0
+         ip link set eth0 master br0; ip address add 10.0.0.1/24 dev br0
+         until ping -c 1 -W 1 10.0.0.2; do sleep 0.1; done
+         tc qdisc add dev eth0 root tbf rate 5mbit burst 10k limit 30k");
+    let flags = "write_bw -c UC -n 20 --json";
+    let server = lab.server.serve(&format!("{flags} -d eth0"));
+    let client = lab.client.xroce(&format!("{flags} -d br0 10.0.0.2"));
+    let [client, _] = [client, server].map(Process::finish);
+    let counters = &client.json()["counters"];
+    assert!(counters["lost_on_wire"]["to_remote"].is_null(), "{client}");
+    let reason = counters["lost_unplaced"]["to_remote"]["reason"].as_str().unwrap();
+    assert!(reason.contains("at the sender") && reason.contains("bridge"), "{client}");
+}
+
+/// netfilter refuses a frame with the same error as a full queue, and the interface counts nothing.
+#[test]
+fn a_frame_that_a_firewall_refuses_does_not_hold_up_the_others() {
+    require!(root);
+    let lab = Lab::direct("mtu 1500");
+    lab.client.sh(r#"nft add table netdev filter
+         nft add chain netdev filter out "{ type filter hook egress device eth0 priority 0; }"
+         nft add rule netdev filter out udp dport 4791 udp length gt 1000 drop"#);
+    let flags = "write_bw -c UC -n 100 -s 1500 --json --datapath packet";
+    let [client, _] = lab.start(flags, "").map(Process::finish);
+    client.fails(1, &["This end dropped 100 itself (host_tx_dropped)"]);
+    // Each message has one long packet, and one short.
+    assert_eq!(client.json()["counters"]["remote"]["rx_packets"], 100, "{client}");
+}

@@ -23,7 +23,7 @@ pub(crate) mod privileges;
 mod rebuild;
 mod routes;
 mod state;
-mod sysfs;
+pub(crate) mod sysfs;
 
 pub use cores::{cores_near, pin};
 pub use driver::Driver;

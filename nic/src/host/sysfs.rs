@@ -37,6 +37,13 @@ impl Sysfs {
         (0..).map_while(class).collect()
     }
 
+    /// Whether its driver says that a queue has bytes which have not left.
+    pub fn is_sending(&self) -> bool {
+        let in_flight =
+            |queue: u32| self.read(&format!("queues/tx-{queue}/byte_queue_limits/inflight"));
+        (0..).map_while(in_flight).any(|bytes| bytes != "0")
+    }
+
     /// Whether its NIC has a RoCE engine that is on. With RoCE off, a ConnectX still has an RDMA
     /// device, but no GIDs.
     pub fn has_roce(&self) -> bool {

@@ -3,6 +3,7 @@
 mod classic;
 mod memory;
 pub(crate) mod packet;
+mod queue_order;
 mod refusals;
 pub(crate) mod wire;
 pub(crate) mod xsk;

@@ -12,6 +12,7 @@ use xroce_ebpf::Selector;
 use xroce_transport::wire::{Frame, FrameMut, MAX_FRAME, Pause};
 use xroce_transport::{Counter, Counters, Mac, Nanos, Priorities};
 
+use super::queue_order::QueueOrder;
 use super::refusals::Refusals;
 use super::{BATCH, Fill, Held, Link, Stamp, WHILE_FULL};
 use super::{classic, enlarge_send_buffer, get_option, set_option};
@@ -129,6 +130,7 @@ pub struct PacketLink {
     /// The buffers that are built and not yet sent.
     unsent: std::ops::Range<usize>,
     refusals: Refusals,
+    order: QueueOrder,
     drops: Counters,
 }
 
@@ -240,6 +242,7 @@ impl PacketLink {
             lens: [0; BATCH],
             unsent: 0..0,
             refusals: Refusals::new(interface),
+            order: QueueOrder::new(interface),
             drops: Counters::default(),
         })
     }
@@ -263,7 +266,7 @@ impl PacketLink {
             (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (vector, 1);
             message
         });
-        while !self.unsent.is_empty() {
+        while !self.unsent.is_empty() && self.order.allows_sending(|| in_driver(&self.socket) > 0) {
             let batch = &mut messages[self.unsent.clone()];
             let (socket, count) = (self.socket.as_raw_fd(), batch.len() as u32);
             // SAFETY: each of the `count` messages points to one vector, and that to the built
@@ -279,7 +282,13 @@ impl PacketLink {
             }
             match io::Error::last_os_error().raw_os_error() {
                 Some(libc::EAGAIN) => return,
-                Some(libc::ENOBUFS) if self.refusals.should_retry(self.lens[first]) => return,
+                Some(libc::ENOBUFS)
+                    if self
+                        .refusals
+                        .should_retry(self.lens[first], in_driver(&self.socket) > 0) =>
+                {
+                    return;
+                }
                 _ => {
                     self.drops.bump(Counter::HostTxDropped);
                     self.unsent.start += 1;
@@ -287,16 +296,16 @@ impl PacketLink {
             }
         }
     }
+}
 
-    /// The most frames that the driver can have of those that this socket has sent.
-    fn in_driver(&self) -> u64 {
-        /// The kernel charges a socket more than this for the shortest frame.
-        const LEAST_CHARGE: u64 = 512;
-        let mut bytes: libc::c_int = 0;
-        // SAFETY: this command writes one `int`.
-        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ as _, &mut bytes) };
-        u64::try_from(bytes).unwrap_or(0).div_ceil(LEAST_CHARGE)
-    }
+/// The most frames that the driver can have of those that a socket has sent.
+fn in_driver(socket: &Socket) -> u64 {
+    /// The kernel charges a socket more than this for the shortest frame.
+    const LEAST_CHARGE: u64 = 512;
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this command writes one `int`.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ as _, &mut bytes) };
+    u64::try_from(bytes).unwrap_or(0).div_ceil(LEAST_CHARGE)
 }
 
 impl Link for PacketLink {
@@ -335,7 +344,7 @@ impl Link for PacketLink {
     }
 
     fn held(&mut self) -> Held {
-        Held { waiting: self.unsent.len() as u64, in_driver: self.in_driver() }
+        Held { waiting: self.unsent.len() as u64, in_driver: in_driver(&self.socket) }
     }
 
     fn capacity(&self) -> usize {

@@ -1,13 +1,15 @@
-//! Tells a transmit queue that is full or paused from a driver that will never take a frame. A packet
-//! socket gets `ENOBUFS` for both.
+//! Tells a transmit queue that is full or paused from a driver or a firewall that will never take a
+//! frame. A packet socket gets `ENOBUFS` for all of them.
 //!
 //! A queue that the driver has stopped counts nothing, and its frame is held for as long as it takes. A
 //! driver that drops the frame counts that in the interface's `tx_dropped`. It may be full for a
 //! moment, as veth, or have no link or a far end with a smaller MTU. So it gets a short time.
+//! netfilter's egress hook counts nothing either, but it refuses a frame while the driver is idle.
 
 use std::time::{Duration, Instant};
 
 use crate::host::Interface;
+use crate::host::sysfs::Sysfs;
 
 /// For how long a frame is tried before the interface is asked, and then before it is asked again.
 const PERIOD: Duration = Duration::from_millis(25);
@@ -28,11 +30,13 @@ pub struct Refusals {
     episode: Option<Episode>,
     /// The driver has kept dropping a frame of this length, and has taken none as long since.
     hopeless_from: Option<usize>,
+    /// A firewall has been found to refuse frames.
+    is_filtered: bool,
 }
 
 impl Refusals {
     pub fn new(interface: u32) -> Self {
-        Self { interface, episode: None, hopeless_from: None }
+        Self { interface, episode: None, hopeless_from: None, is_filtered: false }
     }
 
     /// Notes that the driver has taken frames of these lengths.
@@ -42,10 +46,12 @@ impl Refusals {
         self.hopeless_from.take_if(|hopeless| lengths.iter().any(|len| len >= hopeless));
     }
 
-    /// Notes that it has refused a frame of this length, and says whether to keep that.
+    /// Notes that it has refused a frame of this length, and says whether to keep that. The driver
+    /// `has_earlier_frames` of this socket, or not.
     #[cold]
-    pub fn should_retry(&mut self, len: usize) -> bool {
-        if self.hopeless_from.is_some_and(|hopeless| len >= hopeless) {
+    pub fn should_retry(&mut self, len: usize, has_earlier_frames: bool) -> bool {
+        let is_hopeless = self.hopeless_from.is_some_and(|hopeless| len >= hopeless);
+        if is_hopeless || self.is_filtered && !has_earlier_frames {
             return false;
         }
         let now = Instant::now();
@@ -55,15 +61,19 @@ impl Refusals {
         if now - episode.since < PERIOD {
             return true;
         }
-        let dropped = Interface::with_index(self.interface).ok().map(|it| it.statistics.tx_dropped);
-        let rise =
-            dropped.zip(episode.dropped_before).map(|(now, before)| now.saturating_sub(before));
-        if rise.is_some_and(|rise| rise >= episode.refusals) {
-            self.episode = None;
-            self.hopeless_from = Some(len);
-            return false;
+        let Ok(interface) = Interface::with_index(self.interface) else { return true };
+        let dropped = interface.statistics.tx_dropped;
+        let is_idle =
+            || !has_earlier_frames && !Sysfs::of(&interface).is_some_and(|it| it.is_sending());
+        match episode.dropped_before.map(|before| dropped.saturating_sub(before)) {
+            Some(rise) if rise >= episode.refusals => self.hopeless_from = Some(len),
+            Some(0) if is_idle() => self.is_filtered = true,
+            _ => {
+                *episode = Episode { since: now, dropped_before: Some(dropped), refusals: 0 };
+                return true;
+            }
         }
-        *episode = Episode { since: now, dropped_before: dropped, refusals: 0 };
-        true
+        self.episode = None;
+        false
     }
 }

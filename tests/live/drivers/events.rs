@@ -168,7 +168,12 @@ fn a_full_ring_of_igb_holds_its_frames() {
     for datapath in ["zerocopy", "native", "generic", "packet"] {
         // The window is twice what the NIC's ring holds.
         let mut run = bench.start_run(20, &format!("--datapath {datapath} --window 500"));
-        bench.guest.sh(&format!("{IGB_REGISTERS} stop; busybox sleep 0.2; resume"));
+        // A packet socket's queue goes by the CPU, so the sender changes that while its frames wait.
+        bench.guest.sh(&format!(
+            "{IGB_REGISTERS} read pid </run/pid
+             move() {{ kill -STOP $pid; busybox taskset -p $1 $pid; kill -CONT $pid; }}
+             move 1; stop; busybox sleep 0.1; move 2; busybox sleep 0.1; resume"
+        ));
         bench.await_traffic(&mut run);
         let ends = run.stop();
         let report = ends.assert_checked_on(datapath);

@@ -1,0 +1,38 @@
+//! Keeps a packet socket's frames in order. The kernel picks their transmit queue by the CPU that
+//! sends, so after a thread has moved, its frames would overtake those that wait in the old queue.
+
+use crate::host::{Driver, Interface};
+
+#[derive(Debug)]
+pub struct QueueOrder {
+    interface: u32,
+    /// The CPU that sent last.
+    cpu: usize,
+    /// Whether the interface has several queues in which frames can wait, once that has mattered.
+    can_reorder: Option<bool>,
+}
+
+impl QueueOrder {
+    pub fn new(interface: u32) -> Self {
+        Self { interface, cpu: 0, can_reorder: None }
+    }
+
+    /// Whether this thread can send now, given whether the driver `has_earlier_frames` of the socket.
+    #[inline]
+    pub fn allows_sending(&mut self, has_earlier_frames: impl FnOnce() -> bool) -> bool {
+        let cpu = nix::sched::sched_getcpu().unwrap_or(self.cpu);
+        if cpu != self.cpu && has_earlier_frames() && self.can_reorder() {
+            return false;
+        }
+        self.cpu = cpu;
+        true
+    }
+
+    #[cold]
+    fn can_reorder(&mut self) -> bool {
+        *self.can_reorder.get_or_insert_with(|| {
+            let driver = Interface::with_index(self.interface).map(|it| Driver::of(&it.name));
+            driver.is_ok_and(|driver| driver.facts().holds_frames && driver.queues > 1)
+        })
+    }
+}
