@@ -180,6 +180,10 @@ impl Flags {
     pub fn model(&self, case: &Case, plan: &Plan) -> Model {
         let Some(driver) = self.physical else { return Model::Virtual };
         let Some(driver) = driver else { return Model::Physical(Physical::default()) };
+        // Such a driver has no ring, so its hosts are the simulator's own.
+        if !driver.holds_frames {
+            return Model::Virtual;
+        }
         let is_set = |key: &str| {
             let mut names = self.settings.iter().filter_map(|setting| setting.split('=').next());
             names.any(|name| ["nic", key].contains(&name.trim()))

@@ -43,6 +43,19 @@ fn unjudged(session: &mut Session<'_>) -> Option<String> {
     Some(format!("DSCP {dscps} not judged, since {name} has no PFC on that priority"))
 }
 
+/// Says which DSCPs are planned lossy, and would look so even if the switch paused them.
+fn unproven(session: &mut Session<'_>, seen: &[Seen]) -> Option<String> {
+    let is_unproven = |it: &Seen| {
+        let priority = session.roce.priority_of(it.dscp);
+        let is_uncounted = |sender| session.info(sender).uncounted.contains(&priority);
+        let is_planned_lossy = expected(session, it.dscp).0 == Some(false);
+        is_planned_lossy && !it.lossless && session.senders().all(is_uncounted)
+    };
+    let dscps = dscps(seen, is_unproven)?;
+    session.count("unproven_lossy_dscps", &*dscps);
+    Some(format!("pauses for DSCP {dscps} would go unseen, since no sender's NIC counts them"))
+}
+
 fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> {
     // A missing pause is a fault only where one is due, so only there is it worth a full trial.
     let hasty = expected(session, dscp).0 != Some(true);
@@ -163,6 +176,7 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let found: Vec<_> = shown
         .map(|(_, (name, list))| format!("{name}: {}", list.as_deref().unwrap_or("none")))
         .chain(unjudged(session))
+        .chain(unproven(session, &seen))
         .collect();
     let (found, faults) = (found.join("; "), faults(session, &seen, sees_pauses));
     if !faults.is_empty() {

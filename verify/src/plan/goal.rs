@@ -9,12 +9,17 @@ use crate::HostInfo;
 impl Plan {
     /// The priority of a DSCP that comes without a map: by the habit of NVIDIA or else of SONiC, as
     /// far as the lossless priorities allow.
-    fn habitual_priority(&self, dscp: u8) -> usize {
+    pub(super) fn habitual_priority(&self, dscp: u8) -> usize {
         let pfc = self.pfc.filter(|pfc| !pfc.is_empty());
         let habits =
             [dscp >> 3, dscp].map(usize::from).into_iter().filter(|it| (1..8).contains(it));
         let mut choices = habits.chain([USUAL_PRIORITY]).chain(0..8);
         choices.find(|priority| pfc.is_none_or(|pfc| pfc.has(*priority))).unwrap_or(USUAL_PRIORITY)
+    }
+
+    /// Whether it says which priorities are lossless.
+    pub fn has_pfc(&self) -> bool {
+        self.pfc.is_some()
     }
 
     /// How a host must be set up to test this plan. Its frames may be `tagged`.
@@ -57,6 +62,20 @@ impl Plan {
             map: map.or(self.map.as_ref()).cloned(),
             pfc: pfc.or(self.pfc),
             ..self.clone()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_without_settings_tests_the_class_that_doctor_would_set_up() {
+        for (dscp, pfc, priority) in [(3, "3,4", 3), (4, "3,4", 4), (26, "5", 5), (26, "3", 3)] {
+            let plan = Plan { dscp: Some(dscp), pfc: pfc.parse().ok(), ..Plan::default() };
+            let found = [plan.roce(&HostInfo::default()).priority, plan.host_goal(false).priority];
+            assert_eq!(found, [priority; 2], "--dscp {dscp} --pfc {pfc}");
         }
     }
 }

@@ -253,7 +253,12 @@ impl Plan {
         let fitting =
             [USUAL_DSCP].into_iter().chain(0..64).find(|dscp| priority_of(*dscp) == wanted);
         let dscp = self.dscp.or(fitting).unwrap_or(USUAL_DSCP);
-        let priority = self.priority.unwrap_or(priority_of(dscp));
+        // xroce's default map is only a guess, which yields to the plan's lossless priorities.
+        let is_guess = self.map.is_none() && !host.configured;
+        let is_lossy = self.pfc.is_some_and(|pfc| !pfc.is_empty() && !pfc.has(priority_of(dscp)));
+        let mapped =
+            if is_guess && is_lossy { self.habitual_priority(dscp) } else { priority_of(dscp) };
+        let priority = self.priority.unwrap_or(mapped);
         if let PriorityMap::Dscp(table) = &mut map {
             table[usize::from(dscp)] = priority as u8;
         }

@@ -95,6 +95,16 @@ fn a_second_lossless_class_that_the_switch_lacks_fails_where_the_senders_have_it
 }
 
 #[test]
+fn a_lossy_class_that_the_switch_pauses_fails_or_is_said_to_be_out_of_sight() {
+    let run = |driver| {
+        let run = sonic().set("switch.pfc.priorities=[3,4,5]").only("classification");
+        run.on_cards(driver, |_| {}).go()
+    };
+    run("ice").has("classification", Fail, "DSCP 46 should be lossy");
+    run("mlx5").has("classification", Pass, "pauses for DSCP 0-2,5-63 would go unseen");
+}
+
+#[test]
 fn a_connectx_without_mqprio_shares_one_queue_and_is_sent_to_doctor() {
     let run = || sonic().only("pfc-lossless pfc-isolation");
     let found = run().on_cards("mlx5", |card| card.tamper = without_mqprio).go();
