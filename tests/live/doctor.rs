@@ -75,6 +75,7 @@ fn a_class_brings_its_commands_and_apply_runs_them_once() {
     shown.says("DSCP 3 on priority 3").says("\n   ip link set dev eth0 mtu 4200\n");
     shown.says("give the tools --dscp 3 --pfc 3,4 --priority-map shift,3:3");
     assert_eq!(mtu(), "1500\n");
+    doctor("--pcp 5 --priority-map pcp --pfc 5").ok().says("--priority-map pcp -S 5");
 
     let refused = format!(
         "setpriv --bounding-set -net_admin {XROCE} doctor -d eth0 --wait 1ms --pfc 3 --apply"
@@ -101,7 +102,8 @@ fn an_interface_that_is_made_anew_gets_its_addresses_and_routes_back() {
     let lab = Lab::direct("mtu 2000");
     lab.client.sh(
         "ip address add 10.5.0.1/16 dev eth0; ip route add default via 10.0.0.2 metric 7
-         ip route add 10.6.0.0/24 via 10.5.0.9 src 10.5.0.1 table 100; ip route add fd06::/64 via fd00::2",
+         ip route add 10.6.0.0/24 via 10.5.0.9 src 10.5.0.1 table 100; ip route add fd06::/64 via fd00::2
+         ip route add 10.7.0.0/24 via 10.9.9.9 dev eth0 onlink; ip route add 10.8.0.0/24 via inet6 fd00::2",
     );
     let rebuild = || {
         let read = || Interface::named("eth0").and_then(|eth0| Rebuild::of(&eth0, &eth0)).unwrap();
@@ -124,5 +126,6 @@ fn an_interface_that_is_made_anew_gets_its_addresses_and_routes_back() {
     assert_eq!(settings(), before);
 
     lab.client.sh("ip link add link eth0 name mv0 type macvlan");
-    assert_eq!(rebuild().lost, ["the interface mv0"]);
+    lab.client.sh("ip route add 10.10.0.0/24 via 10.0.0.2 mtu 1400");
+    assert_eq!(rebuild().lost, ["the options of the route to 10.10.0.0/24", "the interface mv0"]);
 }

@@ -52,6 +52,11 @@ impl PlanFlags {
         self.plan.is_some() || self.config_db.is_some() || self.settings().next().is_some()
     }
 
+    /// The switch port that a `config_db.json` is read for, if one is.
+    pub fn configured_port(&self) -> Option<&str> {
+        self.config_db.as_ref().and(self.port.as_deref())
+    }
+
     fn settings(&self) -> impl Iterator<Item = (String, String)> {
         let flags = [
             ("port", self.port.as_ref().filter(|_| self.config_db.is_none())),

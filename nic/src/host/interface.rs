@@ -107,6 +107,16 @@ impl Interface {
         Ok(parent.map_err(Error::os("read the VLAN's parent"))?.unwrap_or_else(|| self.clone()))
     }
 
+    /// The largest MTU that it can be given.
+    pub(crate) fn largest_mtu(&self) -> usize {
+        let parent = self.parent.filter(|_| self.is_macvlan);
+        match parent.and_then(|index| Self::with_index(index).ok()) {
+            Some(parent) => parent.mtu,
+            None if self.max_mtu == 0 => u16::MAX.into(),
+            None => self.max_mtu,
+        }
+    }
+
     /// The command that removes its XDP program.
     #[doc(hidden)]
     pub fn xdp_removal(&self) -> String {

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use netlink_packet_route::RouteNetlinkMessage as Message;
-use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteProtocol, RouteType};
+use netlink_packet_route::route::{
+    RouteAttribute, RouteFlags, RouteMessage, RouteProtocol, RouteType, RouteVia,
+};
 
 use super::interface::{addresses, is_link_local};
 use super::routes::ip;
@@ -79,6 +81,7 @@ impl Rebuild {
         let is_typed = matches!(header.protocol, RouteProtocol::Boot | RouteProtocol::Static);
         let (mut destination, mut options, mut is_ours) =
             ("default".to_owned(), String::new(), false);
+        let mut has_more = false;
         for attribute in route.attributes {
             let option = match attribute {
                 RouteAttribute::Oif(index) => {
@@ -98,6 +101,13 @@ impl Rebuild {
                     None
                 }
                 RouteAttribute::Gateway(address) => ip(address).map(|it| format!("via {it}")),
+                RouteAttribute::Via(RouteVia::Inet6(address)) => {
+                    Some(format!("via inet6 {address}"))
+                }
+                RouteAttribute::Metrics(_) | RouteAttribute::Encap(_) | RouteAttribute::NhId(_) => {
+                    has_more = true;
+                    None
+                }
                 RouteAttribute::PrefSource(address) => ip(address).map(|it| format!("src {it}")),
                 RouteAttribute::Priority(metric) => Some(format!("metric {metric}")),
                 RouteAttribute::Table(table) if table != u32::from(libc::RT_TABLE_MAIN) => {
@@ -108,6 +118,12 @@ impl Rebuild {
             options.extend(option.map(|option| format!(" {option}")));
         }
         if is_ours && is_typed && header.kind == RouteType::Unicast {
+            if has_more {
+                self.lost.push(format!("the options of the route to {destination}"));
+            }
+            if header.flags.contains(RouteFlags::Onlink) {
+                options += " onlink";
+            }
             let is_ipv6 = header.address_family == netlink_packet_route::AddressFamily::Inet6;
             let version = if is_ipv6 { "-6" } else { "-4" };
             self.run(&format!(

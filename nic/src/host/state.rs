@@ -20,7 +20,7 @@ impl NicState {
             name: port.name.clone(),
             bus: driver.bus.clone(),
             mtu: port.mtu,
-            max_mtu: if port.max_mtu == 0 { u16::MAX.into() } else { port.max_mtu },
+            max_mtu: port.largest_mtu(),
             vlan: (interface.index != port.index).then_some(vlan),
             channels: driver.channels,
             max_channels: driver.max_channels,

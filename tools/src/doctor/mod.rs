@@ -47,7 +47,13 @@ impl Flags {
     /// The class to set the NIC up for, if one is given.
     fn plan(&self) -> Result<Option<Plan>, Usage> {
         if self.class.are_given() {
-            return Plan::read(&self.class.source()?).map(Some).map_err(Usage::of);
+            let plan = Plan::read(&self.class.source()?).map_err(Usage::of)?;
+            if let Some(port) = self.class.configured_port().filter(|_| !plan.has_pfc()) {
+                return Err(Usage::of(format!(
+                    "the switch's port {port} has no pfc_enable: choose another with --port, or give --pfc"
+                )));
+            }
+            return Ok(Some(plan));
         }
         if self.apply || self.mtu.is_some() {
             return Err(Usage::of(

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use xroce_nic::PriorityMap;
 use xroce_nic::drivers::{Goal, NicState, Recipe, Step};
 use xroce_nic::host::{Driver, Interface, Rebuild};
 use xroce_verify::Plan;
@@ -119,9 +120,12 @@ impl Setup {
 
     /// On a virtual link there are no commands for the classes, but flags.
     fn flags(&self) -> Option<String> {
-        let Goal { dscp, pfc, .. } = self.recipe.goal;
-        let flags =
-            format!("--dscp {dscp} --pfc {pfc} --priority-map {}", self.recipe.goal.priority_map());
+        let Goal { dscp, priority, pfc, .. } = self.recipe.goal;
+        let map = self.recipe.goal.priority_map();
+        let mut flags = format!("--dscp {dscp} --pfc {pfc} --priority-map {map}");
+        if !matches!(map, PriorityMap::Dscp(_)) {
+            flags += &format!(" -S {priority}");
+        }
         self.recipe.result.facts.is_virtual().then_some(flags)
     }
 
