@@ -1,6 +1,7 @@
 //! What the switch is expected to be set to.
 
 mod goal;
+mod mtu;
 mod sonic;
 
 use std::fmt::{self, Display};
@@ -9,8 +10,9 @@ use xroce_fabric::scenario::tree::{Node, Result, Table, number, truth, word};
 use xroce_fabric::scenario::{Source, read_version};
 use xroce_nic::units::{parse_probability, parse_size, parse_time, show_size, show_time};
 use xroce_nic::wire::UsidPath;
-use xroce_nic::{Class, Nanos, Priorities, PriorityMap};
+use xroce_nic::{Class, Nanos, Priorities, PriorityMap, Weights};
 
+use self::mtu::ClassMtus;
 use crate::HostInfo;
 
 /// The habit of NVIDIA's guides.
@@ -28,6 +30,25 @@ pub struct PlanSource {
     pub file: Option<Source>,
     /// Single keys: what errors are to call each, and `KEY=VALUE`.
     pub settings: Vec<(String, String)>,
+}
+
+impl PlanSource {
+    /// Its parts, in the order in which they overrule each other.
+    fn parts(&self) -> anyhow::Result<Vec<Node>> {
+        let mut parts = Vec::new();
+        if let Some((file, port)) = &self.config_db {
+            for setting in sonic::settings(file, port.as_deref())? {
+                parts.push(Node::from_setting_in(&file.name, &setting)?);
+            }
+        }
+        if let Some(file) = &self.file {
+            parts.push(Node::from_file(&file.name, &file.text)?);
+        }
+        for (name, setting) in &self.settings {
+            parts.push(Node::from_setting_in(name, setting)?);
+        }
+        Ok(parts)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -71,6 +92,9 @@ pub struct Plan {
     cnp_dscp: Option<u8>,
     pub(crate) map: Option<PriorityMap>,
     pub(crate) pfc: Option<Priorities>,
+    mtus: ClassMtus,
+    /// How a port shares its link among the eight queues.
+    pub(crate) weights: Option<Weights>,
     pub(crate) max_latency: Option<Nanos>,
     pub(crate) ecn: Ecn,
     pub(crate) watchdog: Watchdog,
@@ -127,22 +151,18 @@ fn timer(text: &str) -> std::result::Result<Nanos, String> {
 impl Plan {
     /// Reads a plan.
     pub fn read(source: &PlanSource) -> anyhow::Result<Self> {
-        let mut node = Node::from_file("the plan", "")?;
-        if let Some((file, port)) = &source.config_db {
-            for setting in sonic::settings(file, port.as_deref())? {
-                node.overlay(Node::from_setting_in(&file.name, &setting)?);
-            }
+        let mut merged = Node::from_file("the plan", "")?;
+        let mut mtus = ClassMtus::default();
+        for part in source.parts()? {
+            mtus.overlay(&mut part.clone().into_table("")?)?;
+            merged.overlay(part);
         }
-        if let Some(file) = &source.file {
-            node.overlay(Node::from_file(&file.name, &file.text)?);
-        }
-        for (name, setting) in &source.settings {
-            node.overlay(Node::from_setting_in(name, setting)?);
-        }
-        Ok(Self::from_table(&mut node.into_table("")?)?)
+        Ok(Self::from_table(&mut merged.into_table("")?, mtus)?)
     }
 
-    fn from_table(top: &mut Table) -> Result<Self> {
+    fn from_table(top: &mut Table, mtus: ClassMtus) -> Result<Self> {
+        // `mtu` has been read part by part. Asking for it makes it a known key.
+        top.node("mtu");
         read_version(top)?;
         let plan = Self {
             port: top.get::<String>("port")?.map(|port| port.replace(char::is_control, " ")),
@@ -152,6 +172,8 @@ impl Plan {
             cnp_dscp: top.read("cnp_dscp", number(0, 63))?,
             map: top.get("priority_map")?,
             pfc: top.get("pfc")?,
+            mtus,
+            weights: top.get("weights")?,
             max_latency: top.read("max_latency", parse_time)?,
             ecn: top.feature("ecn", Self::read_ecn)?.unwrap_or_default(),
             watchdog: top
@@ -234,6 +256,12 @@ impl Plan {
             || self.pfc == Some(Priorities::only(priority))
     }
 
+    /// The IP MTU that the class of this priority should have.
+    #[allow(dead_code)]
+    pub(crate) fn mtu_of(&self, priority: usize) -> Option<usize> {
+        self.mtus.of(priority)
+    }
+
     pub(crate) fn may_mark(&self, priority: usize) -> bool {
         self.ecn.priorities.is_none_or(|marked| marked.has(priority))
     }
@@ -312,6 +340,7 @@ impl Display for Plan {
             ("cnp_dscp", bare(self.cnp_dscp)),
             ("priority_map", quoted(self.map.as_ref())),
             ("pfc", quoted(self.pfc)),
+            ("weights", quoted(self.weights)),
             ("max_latency", time(self.max_latency)),
             ("ecn.priorities", quoted(ecn.priorities)),
             ("ecn.kmin", size(ecn.kmin)),
@@ -337,6 +366,7 @@ impl Display for Plan {
         ];
         lines.into_iter().try_for_each(|(key, value)| {
             value.map_or(Ok(()), |value| writeln!(f, "{key} = {value}"))
-        })
+        })?;
+        self.mtus.lines().iter().try_for_each(|line| writeln!(f, "{line}"))
     }
 }

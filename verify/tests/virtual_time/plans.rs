@@ -69,6 +69,9 @@ fn a_wrong_plan_is_refused_with_its_place_and_the_fix() {
         ("dscp = 26\npriority = 4\npriority_map = 'shift'", "in priority 3, not 4"),
         ("watchdog.detection = '1 h'", "watchdog.detection"),
         ("srv6.paths = ['10.0.0.1']", "a uSID path is an IPv6 address"),
+        ("mtu = 92160", "line 1: mtu: use a number from 68"),
+        ("mtu = { 8 = 1500 }", "mtu.8 is not a known key"),
+        ("weights = [1, 2]", "weights: give eight weights"),
         ("format_version = 2", "needs a newer xroce"),
     ] {
         let error = of_file(text).unwrap_err();
@@ -111,4 +114,14 @@ fn what_the_plan_turns_off_is_skipped() {
         let run = Run::new("correct", Model::Virtual).plan(plan).only("classification");
         run.go().has("classification", Fail, "should");
     }
+}
+
+#[test]
+fn mtus_and_weights_read_back() {
+    let text =
+        "mtu = { default = 1500, 3 = 9216 }\nweights = [1, 1, 1, 4, 1, 1, 'strict', 'strict']";
+    let written = of_file(text).unwrap();
+    let lines = "weights = \"1,1,1,4,1,1,strict,strict\"\nmtu.default = 1500\nmtu.3 = 9216\n";
+    assert!(written.ends_with(lines), "{written}");
+    assert_eq!(of_file(&written), Ok(written));
 }
