@@ -24,7 +24,7 @@ pub mod switch;
 mod topology;
 mod traffic;
 
-pub use cable::{Effect, Fault};
+pub use cable::{Effect, Fault, Selector};
 pub use prefix::Prefix;
 pub use scenario::{Case, PathProfile, Scenario};
 pub use topology::{Shape, Topology};

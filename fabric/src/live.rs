@@ -7,9 +7,10 @@ use xroce_nic::link::{BATCH, sleep_on};
 use xroce_nic::stat::{Publisher, Snapshot};
 use xroce_nic::{CounterKind, Counters, Error, NEVER, Nanos, Promiscuous};
 
-use crate::cable::Cable;
+use crate::Effect;
+use crate::cable::{Cable, CableSpec, is_link_control};
 use crate::random::mix;
-use crate::switch::{Count, Switch, SwitchSpec, complete_checksum};
+use crate::switch::{Count, PortSpec, Switch, SwitchSpec, complete_checksum};
 
 /// How often it looks for `xroce stat`.
 const LOOK: Nanos = 10_000_000;
@@ -20,13 +21,70 @@ const SHORTEST_SLEEP: Nanos = 10_000;
 /// The frames that may wait out a delay, in each direction of a port.
 const MAX_DELAYED: usize = 1 << 16;
 
+/// Frames, each with its time of arrival, in the order of those times.
 type Delayed = VecDeque<(Nanos, Vec<u8>)>;
+
+/// Adds a frame behind all that arrive no later, and so ahead of any that a fault holds back.
+#[inline]
+fn insert_in_order(frames: &mut Delayed, arrival: Nanos, frame: Vec<u8>) {
+    if frames.back().is_none_or(|(last, _)| *last <= arrival) {
+        frames.push_back((arrival, frame));
+    } else {
+        let place = frames.partition_point(|(other, _)| *other <= arrival);
+        frames.insert(place, (arrival, frame));
+    }
+}
+
+/// The direction of a link from a host. A host does not model its link, so the switch does.
+#[derive(Debug)]
+struct Inward {
+    cable: Cable,
+    /// The frames that wait while a fault slows this direction. They stand for the host's queue.
+    shaped: VecDeque<Vec<u8>>,
+}
+
+impl Inward {
+    fn new(port: &PortSpec, seed: u64) -> Self {
+        // A link that is slow in both directions is slowed only toward the host, where the queue
+        // is the model's and obeys pauses.
+        let mut faults = port.inward_faults.clone();
+        faults.retain(|fault| {
+            !(matches!(fault.effect, Effect::Rate(_)) && port.faults.contains(fault))
+        });
+        let spec = CableSpec { rate: port.rate, delay: port.delay, faults, live: true, seed };
+        Self { cable: Cable::new(spec), shaped: VecDeque::new() }
+    }
+
+    /// Takes a frame from the host, and adds it to `arriving` unless it is lost or has to wait.
+    fn take(&mut self, now: Nanos, mut frame: Vec<u8>, arriving: &mut Delayed) {
+        let is_shaping = self.cable.condition.rate.is_some() || !self.shaped.is_empty();
+        if is_shaping && !is_link_control(&frame) {
+            self.shaped.push_back(frame);
+        } else if let Some(arrival) = self.cable.carry(now, &mut frame) {
+            arrival.deliver(frame, |time, frame| insert_in_order(arriving, time, frame));
+        }
+    }
+
+    /// Adds to `arriving` the waiting frames that the link's rate allows by now.
+    fn release(&mut self, now: Nanos, arriving: &mut Delayed) {
+        while let Some(mut frame) = self.shaped.pop_front_if(|_| self.cable.ready_at() <= now) {
+            if let Some(arrival) = self.cable.send(now, &mut frame) {
+                arrival.deliver(frame, |time, frame| insert_in_order(arriving, time, frame));
+            }
+        }
+    }
+
+    /// When the next waiting frame may go.
+    fn deadline(&self) -> Nanos {
+        if self.shaped.is_empty() { NEVER } else { self.cable.ready_at() }
+    }
+}
 
 #[derive(Debug)]
 struct Port {
     interface: Promiscuous,
-    /// A host does not model its link, so the switch does that for frames from it too.
-    inward: Option<Cable>,
+    /// On a port that leads to a host.
+    inward: Option<Inward>,
     arriving: Delayed,
     leaving: Delayed,
     deadline: Nanos,
@@ -50,15 +108,9 @@ impl LiveSwitch {
     /// Puts a switch on one interface for each of its ports.
     pub fn new(spec: &SwitchSpec, interfaces: Vec<Promiscuous>) -> std::io::Result<Self> {
         let spec = SwitchSpec { live: true, ..spec.clone() };
-        let port = |(index, (interface, port)): (usize, (_, &crate::switch::PortSpec))| Port {
+        let port = |(index, (interface, port)): (usize, (_, &PortSpec))| Port {
             interface,
-            inward: port.router.is_none().then(|| {
-                Cable::new(
-                    (port.rate, port.delay, port.faults.clone()),
-                    0,
-                    mix(!spec.seed, index as u64),
-                )
-            }),
+            inward: port.router.is_none().then(|| Inward::new(port, mix(!spec.seed, index as u64))),
             arriving: VecDeque::new(),
             leaving: VecDeque::new(),
             deadline: 0,
@@ -81,10 +133,9 @@ impl LiveSwitch {
     /// Has its links' faults count their times from `epoch`.
     pub fn start_schedule(&mut self, epoch: Nanos) {
         self.switch.start_schedule(epoch);
-        self.ports
-            .iter_mut()
-            .flat_map(|port| &mut port.inward)
-            .for_each(|cable| cable.start_schedule(epoch));
+        for inward in self.ports.iter_mut().flat_map(|port| &mut port.inward) {
+            inward.cable.start_schedule(epoch);
+        }
     }
 
     /// All its counters, with what was lost in its sockets.
@@ -98,13 +149,8 @@ impl LiveSwitch {
                 Count::HostDropped,
                 total.saturating_sub(std::mem::replace(&mut port.host_dropped, total)),
             );
-            if let Some(cable) = &mut port.inward {
-                self.switch.add_count(index, Count::FaultLost, std::mem::take(&mut cable.lost));
-                self.switch.add_count(
-                    index,
-                    Count::FaultCorrupted,
-                    std::mem::take(&mut cable.corrupted),
-                );
+            if let Some(inward) = &mut port.inward {
+                self.switch.add_counts(index, &inward.cable.take_counts());
             }
         }
         let mut snapshot = self.switch.snapshot(self.now());
@@ -143,19 +189,24 @@ impl LiveSwitch {
     fn receive(&mut self, now: Nanos) -> usize {
         let mut moved = 0;
         for (index, Port { interface, inward, arriving, .. }) in self.ports.iter_mut().enumerate() {
-            inward.iter_mut().for_each(|cable| cable.update(now));
+            if let Some(inward) = inward {
+                inward.cable.update(now);
+            }
             moved += interface.link.receive(BATCH, &mut |frame| {
                 let mut frame = frame.to_vec();
                 complete_checksum(&mut frame);
-                let arrival =
-                    inward.as_mut().map_or(Some(now), |cable| cable.carry(now, &mut frame));
-                match arrival {
-                    Some(_) if arriving.len() == MAX_DELAYED => {
+                let waiting = arriving.len() + inward.as_ref().map_or(0, |it| it.shaped.len());
+                match inward {
+                    _ if waiting >= MAX_DELAYED => {
                         self.switch.add_count(index, Count::HostDropped, 1)
                     }
-                    arrival => arriving.extend(arrival.map(|arrival| (arrival, frame))),
+                    Some(inward) => inward.take(now, frame, arriving),
+                    None => arriving.push_back((now, frame)),
                 }
             });
+            if let Some(inward) = inward {
+                inward.release(now, arriving);
+            }
             // Waiting out a few microseconds would take far longer than that.
             while let Some((_, frame)) =
                 arriving.pop_front_if(|(arrival, _)| *arrival <= now + SHORTEST_SLEEP)
@@ -182,7 +233,7 @@ impl LiveSwitch {
                 let (longest, mut too_long) = (interface.link.max_frame(), 0);
                 *deadline = self.switch.service(now, index, |arrival, frame| {
                     match frame.len() <= longest {
-                        true => leaving.push_back((arrival, frame)),
+                        true => insert_in_order(leaving, arrival, frame),
                         false => too_long += 1,
                     }
                 });
@@ -205,10 +256,10 @@ impl LiveSwitch {
 
     fn sleep(&self, now: Nanos) {
         let first = |frames: &Delayed| frames.front().map_or(NEVER, |(arrival, _)| *arrival);
-        let deadlines = self
-            .ports
-            .iter()
-            .map(|port| port.deadline.min(first(&port.arriving)).min(first(&port.leaving)));
+        let deadlines = self.ports.iter().map(|port| {
+            let shaped = port.inward.as_ref().map_or(NEVER, Inward::deadline);
+            port.deadline.min(shaped).min(first(&port.arriving)).min(first(&port.leaving))
+        });
         let time = deadlines.fold(self.next_look, Nanos::min).saturating_sub(now);
         if time >= SHORTEST_SLEEP {
             let sockets = self.ports.iter().flat_map(|port| port.interface.link.descriptors());

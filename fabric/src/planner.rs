@@ -10,7 +10,7 @@ use xroce_nic::{NEVER, Nanos};
 
 use crate::random::{mix, pick};
 use crate::scenario::Routing;
-use crate::topology::{Link, link};
+use crate::topology::Direction;
 use crate::{Case, Effect};
 
 /// The share of its rate at which a link counts that is down, flaps or loses frames.
@@ -39,10 +39,24 @@ struct Demand {
 
 struct Planner {
     demands: Vec<Demand>,
-    links: Vec<Link>,
+    links: Vec<Direction>,
     loads: Vec<f64>,
     capacities: Vec<f64>,
     seed: u64,
+}
+
+/// Whether the planner avoids a link on which a fault has this effect.
+fn breaks_link(effect: Effect) -> bool {
+    match effect {
+        Effect::Loss(chance) | Effect::Corruption(chance) => chance > 0.0,
+        Effect::Down | Effect::Flapping(_) | Effect::Storm(_) => true,
+        Effect::Delay(_)
+        | Effect::Rate(_)
+        | Effect::Policer { .. }
+        | Effect::Duplication(_)
+        | Effect::Reordering { .. }
+        | Effect::Rewrite { .. } => false,
+    }
 }
 
 impl Planner {
@@ -52,7 +66,7 @@ impl Planner {
             for plane in flow.planes.clone() {
                 let mut number = |hop: &[_]| {
                     *numbers.entry((hop[0], hop[1])).or_insert_with(|| {
-                        links.push(link(hop[0], hop[1]));
+                        links.push(Direction { from: hop[0], to: hop[1] });
                         links.len() - 1
                     })
                 };
@@ -83,16 +97,22 @@ impl Planner {
 
     /// Learns how the links were at `time`, or that they are as they should be.
     fn survey(&mut self, case: &Case, time: Option<Nanos>) {
-        let capacity = |link: &Link| {
-            let active = case
-                .faults_on(*link)
-                .iter()
-                .filter(|fault| time.is_some_and(|time| (fault.from..fault.until).contains(&time)));
-            active.fold(1f64, |least, fault| match fault.effect {
-                Effect::Rate(rate) => least.min(rate.bps() / case.topology.shape.uplink_rate.bps()),
-                Effect::Loss(0.0) | Effect::Corruption(0.0) | Effect::Delay(_) => least,
-                _ => BROKEN,
-            })
+        let active = |direction: Direction| {
+            let faults = case.faults_along(direction).iter();
+            faults
+                .filter(|fault| time.is_some_and(|time| (fault.from..fault.until).contains(&time)))
+        };
+        let capacity = |link: &Direction| {
+            let own = active(*link).fold(1f64, |least, fault| match fault.effect {
+                Effect::Rate(rate) | Effect::Policer { rate, .. } => {
+                    least.min(rate.bps() / case.topology.shape.uplink_rate.bps())
+                }
+                effect if breaks_link(effect) => BROKEN,
+                _ => least,
+            });
+            // A QP's answers come back over the same links.
+            let loses_answers = active(link.reversed()).any(|fault| breaks_link(fault.effect));
+            if loses_answers { own.min(BROKEN) } else { own }
         };
         self.capacities = self.links.iter().map(capacity).collect();
     }
@@ -162,7 +182,7 @@ impl Placement {
             return Self::default();
         }
         let mut planner = Planner::new(case);
-        let faults = planner.links.iter().flat_map(|link| case.faults_on(*link));
+        let faults = planner.links.iter().flat_map(|link| case.faults_on([link.from, link.to]));
         let changes =
             faults.flat_map(|fault| [fault.from, fault.until]).filter(|time| *time != NEVER);
         let times: BTreeSet<_> = changes.map(|time| time + case.convergence).chain([0]).collect();

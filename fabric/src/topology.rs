@@ -82,6 +82,24 @@ pub(crate) fn link(one: Node, other: Node) -> Link {
     [one.min(other), one.max(other)]
 }
 
+/// One direction of a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Direction {
+    pub from: Node,
+    pub to: Node,
+}
+
+impl Direction {
+    pub fn both([from, to]: Link) -> [Self; 2] {
+        let forward = Self { from, to };
+        [forward, forward.reversed()]
+    }
+
+    pub fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Member {
     pub name: String,
@@ -187,6 +205,11 @@ impl Topology {
 
     pub(crate) fn peer(&self, (node, port): Jack) -> Jack {
         self.member(node).peers[port]
+    }
+
+    /// The direction in which a port sends.
+    pub(crate) fn outward(&self, jack: Jack) -> Direction {
+        Direction { from: jack.0, to: self.peer(jack).0 }
     }
 
     /// Every link, with the plane that it is on.

@@ -7,6 +7,7 @@ use xroce_nic::units::parse_time;
 use xroce_nic::{NEVER, Nanos};
 
 use super::collective::Collective;
+use super::overrides::Overrides;
 use super::settings::{self, Nic, Routing, span};
 use super::tree::{Result, Table, number};
 use super::{Flow, SoftwareHosts, faults, flows, limits};
@@ -14,7 +15,7 @@ use crate::Topology;
 use crate::cable::{Condition, Fault};
 use crate::random::mix;
 use crate::switch::{Policy, PortSpec, RouteTable, Switch, SwitchSpec};
-use crate::topology::{Jack, Link, Node as Member, link};
+use crate::topology::{Direction, Jack, Link, Node as Member, link};
 
 /// One run's worth of a scenario.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,8 +36,9 @@ pub struct Case {
     pub settle: Nanos,
     /// Its hosts, switches and links.
     pub topology: Topology,
-    /// Its switches' settings.
+    /// Its switches' settings, where no override changes them.
     pub policy: Policy,
+    overrides: Overrides,
     /// How long routing takes to learn of a link that went down or came up.
     pub(crate) convergence: Nanos,
     pub(crate) nic: Nic,
@@ -46,7 +48,7 @@ pub struct Case {
     pub(crate) collective: Option<Collective>,
     /// The time between probes, if it looks for a lossy link.
     pub(crate) probing: Option<Nanos>,
-    faults: BTreeMap<Link, Vec<Fault>>,
+    faults: BTreeMap<Direction, Vec<Fault>>,
 }
 
 impl Case {
@@ -66,6 +68,7 @@ impl Case {
             table.table_or_empty("nic")?,
         );
         let (flow_tables, fault_tables) = (table.tables("flow")?, table.tables("fault")?);
+        let override_tables = table.tables("override")?;
         let collective = table.table("collective")?;
         let probing = table.feature("probing", |table| table.read("interval", span))?;
         // It is read below, once the topology says which hosts there are.
@@ -76,6 +79,8 @@ impl Case {
         let (shape, policy) = (&topology.shape, settings::policy(&mut switch)?);
         let convergence = switch.read("convergence", parse_time)?.unwrap_or(10_000_000);
         switch.finish()?;
+        settings::check_fast_cnp(&switch, &policy)?;
+        let overrides = Overrides::read(override_tables, switch, &policy, &topology)?;
         let nic = settings::nic(nic, shape, &policy)?;
         let software_hosts =
             table.feature("software_hosts", |table| SoftwareHosts::read(table, shape))?;
@@ -113,9 +118,9 @@ impl Case {
         let (end, mut faults) =
             (if flows.is_empty() { NEVER } else { duration }, BTreeMap::<_, Vec<_>>::new());
         for table in fault_tables {
-            faults::faults(table, (&topology, end))?
-                .into_iter()
-                .for_each(|(link, fault)| faults.entry(link).or_default().push(fault));
+            for (direction, fault) in faults::faults(table, &topology, end)? {
+                faults.entry(direction).or_default().push(fault);
+            }
         }
         let case = Self {
             name,
@@ -127,6 +132,7 @@ impl Case {
             settle,
             topology,
             policy,
+            overrides,
             convergence,
             nic,
             software_hosts,
@@ -200,18 +206,22 @@ impl Case {
         mix(mix(self.seed, kind.into()), index as u64)
     }
 
-    pub(crate) fn faults_on(&self, link: Link) -> &[Fault] {
-        self.faults.get(&link).map_or(&[], Vec::as_slice)
+    /// The faults in one direction of a link.
+    pub(crate) fn faults_along(&self, direction: Direction) -> &[Fault] {
+        self.faults.get(&direction).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn faults_at(&self, jack: Jack) -> Vec<Fault> {
-        self.faults_on(link(jack.0, self.topology.peer(jack).0)).into()
+    /// The faults in one direction of a link, and then those in the other.
+    pub(crate) fn faults_on(&self, link: Link) -> impl Iterator<Item = &Fault> {
+        Direction::both(link).into_iter().flat_map(|direction| self.faults_along(direction))
     }
 
     pub(crate) fn switch_spec(&self, index: usize, live: bool) -> SwitchSpec {
         let (topology, node) = (&self.topology, Member::Switch(index));
         let port = |(port, peer): (usize, &Jack)| PortSpec {
-            faults: self.faults_at((node, port)),
+            faults: self.faults_along(topology.outward((node, port))).into(),
+            inward_faults: self.faults_along(topology.outward(*peer)).into(),
+            policy: self.overrides.of_port(index, port).cloned(),
             usid: matches!(peer.0, Member::Switch(_)).then(|| topology.member(peer.0).usid),
             router: matches!(peer.0, Member::Switch(_)).then(|| topology.mac(*peer)),
             ..PortSpec::new(
@@ -232,7 +242,7 @@ impl Case {
                 &member.name,
                 topology.mac((node, 0)),
                 member.peers.iter().enumerate().map(port).collect(),
-                self.policy.clone(),
+                self.overrides.of_switch(index).unwrap_or(&self.policy).clone(),
             )
         }
     }
@@ -251,10 +261,9 @@ impl Case {
     /// Every switch's routes at `time`, and when they may next change.
     pub(crate) fn routes(&self, time: Nanos) -> (Vec<RouteTable>, Nanos) {
         use crate::Effect::{Down, Flapping};
-        let all = self
-            .faults
-            .iter()
-            .flat_map(|(link, faults)| faults.iter().map(move |fault| (link, fault)));
+        let all = self.faults.iter().flat_map(|(direction, faults)| {
+            faults.iter().map(|fault| (link(direction.from, direction.to), fault))
+        });
         let outages = all.filter(|(link, fault)| {
             matches!((link[0], fault.effect), (Member::Switch(_), Down | Flapping(_)))
         });
@@ -266,7 +275,7 @@ impl Case {
                 ..*fault
             };
             let (condition, change) = Condition::at(&[late], time);
-            down.extend(condition.down.then_some(*link));
+            down.extend(condition.down.then_some(link));
             next = next.min(change);
         }
         (self.topology.routes(|link| !down.contains(&link)), next)

@@ -159,11 +159,6 @@ pub fn policy(table: &mut Table) -> Result<Policy> {
             .map(|()| fast)
     })?;
     table.require(
-        policy.fast_cnp.is_none() || policy.ecn.is_some(),
-        &["fast_cnp"],
-        "a Fast CNP takes the place of a mark: set ecn too",
-    )?;
-    table.require(
         policy
             .ecn
             .as_ref()
@@ -178,6 +173,15 @@ pub fn policy(table: &mut Table) -> Result<Policy> {
         "no port can reach xoff: make it less than the buffer",
     )?;
     Ok(policy)
+}
+
+/// Fails if `policy`, which was read from `table`, has Fast CNPs but never marks.
+pub fn check_fast_cnp(table: &Table, policy: &Policy) -> Result<()> {
+    table.require(
+        policy.fast_cnp.is_none() || policy.ecn.is_some(),
+        &["fast_cnp"],
+        "a Fast CNP takes the place of a mark: set ecn too",
+    )
 }
 
 fn ecn(table: &mut Table) -> Result<Ecn> {

@@ -15,6 +15,13 @@ pub struct ScenarioError {
     problem: String,
 }
 
+impl ScenarioError {
+    /// Adds what was being read, where the place alone does not tell.
+    pub(super) fn within(self, context: impl Display) -> Self {
+        Self { problem: format!("{} ({context})", self.problem), ..self }
+    }
+}
+
 /// A file's name and line, or a flag.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Place(pub String, pub Option<usize>);
@@ -273,6 +280,16 @@ impl Table {
     pub fn node(&mut self, key: &'static str) -> Option<Node> {
         self.asked.push(key);
         self.entries.iter().find(|(other, _)| other == key).map(|(_, node)| node.clone())
+    }
+
+    /// The keys that are given.
+    pub(super) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.iter().map(|(key, _)| key.as_str())
+    }
+
+    /// Turns it back into a value, which can be merged with another and read again.
+    pub(super) fn into_node(self) -> Node {
+        Node { place: self.place, value: Value::Table(self.entries) }
     }
 
     /// Where the first of these keys that it has was written, or else where it starts.

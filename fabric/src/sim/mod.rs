@@ -18,7 +18,7 @@ pub use network::{Network, Turn};
 pub use port::Port;
 
 use crate::results::{CaseResult, Readings};
-use crate::switch::{Count, Headers};
+use crate::switch::Headers;
 use crate::topology::{Link as Ends, Node, link};
 use crate::traffic::{Shared, Way};
 use crate::{Case, scenario};
@@ -148,16 +148,7 @@ impl<'a, 'w> Sim<'a, 'w> {
         for (host, member) in self.hosts.iter().zip(&self.case.topology.hosts) {
             for (port, &peer) in host.ports.iter().zip(&member.peers) {
                 if let (Node::Switch(index), number) = peer {
-                    self.network.switches[index].add_count(
-                        number,
-                        Count::FaultLost,
-                        port.cable.lost,
-                    );
-                    self.network.switches[index].add_count(
-                        number,
-                        Count::FaultCorrupted,
-                        port.cable.corrupted,
-                    );
+                    self.network.switches[index].add_counts(number, port.cable.counts());
                 }
             }
         }

@@ -116,7 +116,8 @@ impl<'a> Network<'a> {
     /// Takes the frame that a host has given to a port, if any.
     pub fn collect(&mut self, port: &mut Port) {
         if let Some((arrival, frame)) = port.sent.take() {
-            self.push(arrival, self.case.topology.peer(port.jack), frame);
+            let peer = self.case.topology.peer(port.jack);
+            arrival.deliver(frame, |time, frame| self.push(time, peer, frame));
         }
     }
 

@@ -7,7 +7,7 @@ use xroce_nic::wire::{Frame, FrameMut, MAX_FRAME};
 use xroce_nic::{Counter, Counters, NEVER, Nanos, Pacer, Priorities};
 
 use crate::Case;
-use crate::cable::Cable;
+use crate::cable::{Arrival, Cable, CableSpec};
 use crate::topology::{Jack, Node};
 
 /// The frames that a host's receive ring holds, unless it is made to hold more.
@@ -24,15 +24,20 @@ pub struct Port {
     /// Holds a slow host to its receive rate.
     intake: Option<Pacer>,
     overflowed: u64,
-    pub(super) sent: Option<(Nanos, Vec<u8>)>,
+    pub(super) sent: Option<(Arrival, Vec<u8>)>,
 }
 
 impl Port {
     /// A host's port on a plane.
     pub fn new(case: &Case, host: usize, plane: usize) -> Self {
         let (topology, jack) = (&case.topology, (Node::Host(host), plane));
-        let link = (topology.rate(jack), topology.shape.delay, case.faults_at(jack));
-        let mut cable = Cable::new(link, 0, case.seed_of(plane as u8, host));
+        let mut cable = Cable::new(CableSpec {
+            rate: topology.rate(jack),
+            delay: topology.shape.delay,
+            faults: case.faults_along(topology.outward(jack)).into(),
+            live: false,
+            seed: case.seed_of(plane as u8, host),
+        });
         cable.start_schedule(0);
         Self {
             jack,

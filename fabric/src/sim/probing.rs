@@ -180,7 +180,7 @@ pub fn run(
         if let (Some(link), 1) = (suspects.first(), suspects.len()) {
             (this.result.located, this.result.link) =
                 (Some(seconds(this.now())), Some(topology.link_name(*link)));
-            this.result.is_right = !case.faults_on(*link).is_empty();
+            this.result.is_right = case.faults_on(*link).next().is_some();
             aims.clone_from(&survey);
         }
     }

@@ -5,7 +5,7 @@
 
 use xroce_nic::Priorities;
 
-use super::policy::{FRAME, Pfc, Policy};
+use super::policy::{FRAME, Pfc, SwitchSpec};
 
 /// What one priority of one ingress port holds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,6 +20,8 @@ struct Ingress {
     headroom: u64,
     /// The priorities that are past XOFF and not yet back at XON.
     held: Priorities,
+    /// Its thresholds, if they are not the switch's.
+    own_pfc: Option<Box<Pfc>>,
 }
 
 #[derive(Debug)]
@@ -33,19 +35,21 @@ pub struct Buffer {
 
 impl Buffer {
     /// `in_flight` gives, for each port, what may still arrive after it decides to pause.
-    pub fn new(policy: &Policy, in_flight: impl Iterator<Item = u64>) -> Self {
-        let ingress = |in_flight| Ingress {
+    pub fn new(spec: &SwitchSpec, in_flight: impl Iterator<Item = u64>) -> Self {
+        let policy = &spec.policy;
+        let ingress = |(port, in_flight)| Ingress {
             groups: Default::default(),
             // The frame that crossed XOFF, the ones that both ends are sending, and the pause frame.
-            headroom: policy.pfc.headroom.unwrap_or(in_flight + 4 * FRAME),
+            headroom: spec.port_policy(port).pfc.headroom.unwrap_or(in_flight + 4 * FRAME),
             held: Priorities::NONE,
+            own_pfc: spec.ports[port].policy.as_ref().map(|own| Box::new(own.pfc)),
         };
         Self {
             size: policy.buffer,
             used: 0,
             alpha: policy.alpha,
             pfc: policy.pfc,
-            ports: in_flight.map(ingress).collect(),
+            ports: in_flight.enumerate().map(ingress).collect(),
         }
     }
 
@@ -55,8 +59,14 @@ impl Buffer {
     }
 
     #[inline]
-    fn xoff(&self) -> u64 {
-        self.pfc.xoff.unwrap_or_else(|| self.share(self.pfc.alpha))
+    fn pfc(&self, port: usize) -> &Pfc {
+        self.ports[port].own_pfc.as_deref().unwrap_or(&self.pfc)
+    }
+
+    #[inline]
+    fn xoff(&self, port: usize) -> u64 {
+        let pfc = self.pfc(port);
+        pfc.xoff.unwrap_or_else(|| self.share(pfc.alpha))
     }
 
     #[inline]
@@ -81,7 +91,7 @@ impl Buffer {
     /// Makes room for a lossless frame, unless the headroom is used up.
     #[inline]
     pub fn admit_lossless(&mut self, (port, priority): (usize, usize), len: u64) -> bool {
-        let (xoff, ingress) = (self.xoff(), &mut self.ports[port]);
+        let (xoff, ingress) = (self.xoff(port), &mut self.ports[port]);
         let group = &mut ingress.groups[priority];
         if group.headroom == 0 && group.shared + len <= xoff && self.used + len <= self.size {
             group.shared += len;
@@ -104,7 +114,7 @@ impl Buffer {
         group.headroom -= len - shared;
         group.shared -= shared;
         self.used -= shared;
-        let xon = self.pfc.xon.unwrap_or_else(|| self.xoff().saturating_sub(2 * FRAME));
+        let xon = self.pfc(port).xon.unwrap_or_else(|| self.xoff(port).saturating_sub(2 * FRAME));
         self.ports[port].groups[priority] = group;
         if group.headroom == 0 && group.shared <= xon {
             self.ports[port].held.set(priority, false);

@@ -52,8 +52,11 @@ counts! {
     DropNoRoute "drop_no_route" "No route, no hops left, or not IP on a routed port",
     DropNoGrant "drop_no_grant" "Its last leaf did not answer the requests for a grant",
     DropBadFrame "drop_bad_frame" "Shorter than an Ethernet header, or too long to send",
-    FaultLost "fault_lost" "Frames that a fault lost on the port's link",
+    FaultLost "fault_lost" "Frames that a fault lost or policed on the port's link",
     FaultCorrupted "fault_corrupted" "Frames that a fault damaged there",
+    FaultDuplicated "fault_duplicated" "Frames that a fault delivered twice there",
+    FaultReordered "fault_reordered" "Frames that a fault held back there, for later ones to overtake",
+    FaultRewritten "fault_rewritten" "Packets whose DSCP or ECN bits a fault changed there",
     HostDropped "host_dropped" "Frames lost in the sockets of a live switch, not by its model",
 }
 

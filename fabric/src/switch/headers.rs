@@ -7,8 +7,11 @@ use xroce_nic::{Class, Gid, Mac, Psn};
 
 use super::scheduled::Shim;
 
+pub const IPV4: u8 = 4;
 const TCP: u8 = 6;
 const UDP: u8 = 17;
+pub const IPV6: u8 = 41;
+pub const ROUTING: u8 = 43;
 
 /// The start of a RoCEv2 packet's BTH.
 #[derive(Clone, Copy, Debug)]
@@ -131,6 +134,19 @@ impl Ip {
             ports,
             bth: bth.flatten(),
         })
+    }
+
+    /// The header of the packet that this one carries through a tunnel, behind any SRH.
+    pub fn inner(&self, frame: &[u8]) -> Option<Self> {
+        let (protocol, start) = match (self.protocol, frame.get(self.end..)?) {
+            (ROUTING, [next, len, ..]) => (*next, self.end + 8 + 8 * usize::from(*len)),
+            (protocol, _) => (protocol, self.end),
+        };
+        match protocol {
+            IPV4 => Self::parse(frame, start, 0x0800),
+            IPV6 => Self::parse(frame, start, 0x86dd),
+            _ => None,
+        }
     }
 
     /// Changes a byte of an IPv4 header, and its checksum by the same amount (RFC 1624), so that a

@@ -28,18 +28,19 @@ use xroce_nic::{Gid, Mac, Nanos};
 
 pub use counters::Count;
 pub(crate) use counters::Counts;
-pub(crate) use headers::{Headers, complete_checksum};
+pub(crate) use headers::{Headers, Ip, complete_checksum};
+pub(crate) use policy::FRAME;
 pub use policy::{Balancing, Ecn, FastCnp, Pfc, Policy, PortSpec, Rewrite, SwitchSpec};
 pub use policy::{Trimming, Watchdog};
 pub(crate) use routes::{Networks, Table as RouteTable};
 pub use srv6::{ADJACENCY, DECAPSULATE};
 pub(crate) use status::Reading;
 
+use crate::cable::is_link_control;
 use crate::random::mix;
 use buffer::Buffer;
 use fast_cnp::Sessions;
 use gateway::Gateway;
-use headers::Ip;
 use port::Port;
 use routes::Routes;
 use scheduled::Scheduler;
@@ -97,7 +98,7 @@ impl Switch {
             ports: (0..spec.ports.len())
                 .map(|index| Port::new(spec, index, mix(spec.seed, index as u64)))
                 .collect(),
-            buffer: Buffer::new(&spec.policy, in_flight),
+            buffer: Buffer::new(spec, in_flight),
             stations: HashMap::default(),
             gateway: Gateway::new(spec.mac, spec.gateways.clone(), spec.loopbacks.clone()),
             routes: Routes::new(&spec.policy, (spec.seed, spec.tier)),
@@ -144,6 +145,18 @@ impl Switch {
         self.ports[port].count(0, count, amount as usize);
     }
 
+    /// Counts what faults did to the frames that a host sent to a port.
+    pub(crate) fn add_counts(&mut self, port: usize, more: &Counts) {
+        let counts = &mut self.ports[port].queues[0].counts;
+        *counts = counts.plus(more);
+    }
+
+    /// The settings of one port: its own, or else the switch's.
+    #[inline]
+    fn port_policy(&self, port: usize) -> &Policy {
+        self.ports[port].own_policy.as_deref().unwrap_or(&self.policy)
+    }
+
     /// What a port's neighbour advertises.
     pub fn neighbour(&self, port: usize) -> Option<&Lldp> {
         self.ports[port].lldp.neighbour()
@@ -171,7 +184,7 @@ impl Switch {
         if let Some(pause) = Pause::parse(&frame) {
             port.handle_pause(now, &pause);
             return self.woken.push(index);
-        } else if let [0x01, 0x80, 0xc2, 0, 0, 0..0x10] = headers.destination.0 {
+        } else if is_link_control(&frame) {
             Lldp::parse(&frame).into_iter().for_each(|lldp| port.lldp.handle(now, lldp));
             port.follow_lldp();
             return self.woken.push(index);

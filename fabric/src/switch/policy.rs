@@ -9,7 +9,7 @@ use xroce_nic::{Class, Mac, Nanos, Priorities, Qos, Rate};
 use crate::{Fault, Prefix};
 
 /// The longest frame, with what Ethernet adds to it.
-pub(super) const FRAME: u64 = 4242;
+pub(crate) const FRAME: u64 = 4242;
 
 /// WRED with ECN.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -218,7 +218,7 @@ impl FromStr for Balancing {
     }
 }
 
-/// What all ports of a switch share.
+/// The settings of a switch, and of those of its ports that have none of their own.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Policy {
@@ -292,8 +292,12 @@ pub struct PortSpec {
     pub rate: Rate,
     /// Its delay, one way.
     pub delay: Nanos,
-    /// What goes wrong with it.
+    /// What goes wrong with the frames that the port sends.
     pub faults: Vec<Fault>,
+    /// What goes wrong with those that come to it. Only a live switch acts on these, for a host.
+    pub inward_faults: Vec<Fault>,
+    /// The port's own settings, if it has any. Those of a whole switch are ignored in them.
+    pub policy: Option<Policy>,
     /// The router at the far end. A port without one is bridged.
     pub router: Option<Mac>,
     /// That router's uN.
@@ -303,7 +307,16 @@ pub struct PortSpec {
 impl PortSpec {
     /// A bridged port on a faultless link.
     pub fn new(name: impl Into<String>, rate: Rate, delay: Nanos) -> Self {
-        Self { name: name.into(), rate, delay, faults: Vec::new(), router: None, usid: None }
+        Self {
+            name: name.into(),
+            rate,
+            delay,
+            faults: Vec::new(),
+            inward_faults: Vec::new(),
+            policy: None,
+            router: None,
+            usid: None,
+        }
     }
 }
 
@@ -348,5 +361,10 @@ impl SwitchSpec {
             seed: 0,
             live: false,
         }
+    }
+
+    /// The settings of one port: its own, or else the switch's.
+    pub(super) fn port_policy(&self, port: usize) -> &Policy {
+        self.ports[port].policy.as_ref().unwrap_or(&self.policy)
     }
 }

@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use xroce_nic::link::prefetch;
 use xroce_nic::wire::Pause;
 use xroce_nic::{Arbiter, LldpAgent, LldpIdentity, Mac, NEVER, Nanos, PauseReceiver, PauseSender};
-use xroce_nic::{Pacer, Priorities, Qos, Rate};
+use xroce_nic::{Priorities, Qos, Rate};
 
 use super::counters::{Count, Counts};
-use super::policy::{FRAME, Pfc, SwitchSpec, Watchdog};
-use crate::cable::Cable;
+use super::policy::{FRAME, Pfc, Policy, SwitchSpec, Watchdog};
+use crate::cable::{Cable, CableSpec};
 
 /// A port's load is measured over this long, or over as many frames.
 const LOAD_INTERVAL: (Nanos, u64) = (256_000, 32);
@@ -73,6 +73,8 @@ pub struct Port {
     pub host: Option<Mac>,
     pub cable: Cable,
     pub carrier: bool,
+    /// Its settings, if they are not the switch's.
+    pub own_policy: Option<Box<Policy>>,
     pub qos: Qos,
     occupied: Priorities,
     arbiter: Arbiter,
@@ -95,20 +97,26 @@ pub struct Port {
 
 impl Port {
     pub fn new(switch: &SwitchSpec, index: usize, seed: u64) -> Self {
-        let (spec, policy) = (&switch.ports[index], &switch.policy);
+        let (spec, policy) = (&switch.ports[index], switch.port_policy(index));
         let identity = LldpIdentity {
             chassis: switch.mac,
             mac: switch.mac,
             system: switch.name.clone(),
             port: spec.name.clone(),
         };
-        let slack = if switch.live { Pacer::CREDIT } else { 0 };
         Self {
             name: spec.name.clone(),
             router: spec.router,
             host: None,
-            cable: Cable::new((spec.rate, spec.delay, spec.faults.clone()), slack, seed),
+            cable: Cable::new(CableSpec {
+                rate: spec.rate,
+                delay: spec.delay,
+                faults: spec.faults.clone(),
+                live: switch.live,
+                seed,
+            }),
             carrier: true,
+            own_policy: spec.policy.clone().map(Box::new),
             qos: policy.qos.clone(),
             queues: Default::default(),
             occupied: Priorities::NONE,
@@ -148,8 +156,7 @@ impl Port {
         counts[Count::RxPauseDuration] = self.paused.total(now, priority) / 1000;
         counts[Count::TxPauseDuration] = self.holding.total(now, priority) / 1000;
         if priority == 0 {
-            counts[Count::FaultLost] += self.cable.lost;
-            counts[Count::FaultCorrupted] += self.cable.corrupted;
+            counts = counts.plus(self.cable.counts());
         }
         counts
     }

@@ -18,7 +18,7 @@ impl Switch {
             return self.ports[index].count(priority, reason, 1);
         }
         let ip = || Headers::parse(&frame)?.ip;
-        if let Some((priorities, mtu)) = self.policy.class_mtu
+        if let Some((priorities, mtu)) = self.port_policy(index).class_mtu
             && priorities.has(priority)
             && ip().is_some_and(|ip| frame.len() - ip.start > mtu)
         {
@@ -26,11 +26,13 @@ impl Switch {
         }
         let not_ect = || ip().is_none_or(|ip| ip.traffic_class & 3 == 0);
         let drops = |ecn: Ecn| ecn.drop || (ecn.drop_not_ect && lossless.is_none() && not_ect());
-        if self.policy.ecn.is_some_and(drops) && self.is_congested((index, priority), depth) {
+        if self.port_policy(index).ecn.is_some_and(drops)
+            && self.is_congested((index, priority), depth)
+        {
             return self.ports[index].count(priority, Count::DropWred, 1);
         }
         let trimming = self
-            .policy
+            .port_policy(index)
             .trimming
             .filter(|trimming| lossless.is_none() && frame.len() > trimming.size);
         if let Some(trimming) = trimming
@@ -39,13 +41,13 @@ impl Switch {
             && let Some(class) = self.trim(&trimming, index, &mut frame)
         {
             self.ports[index].count(priority, Count::Trimmed, 1);
-            let priority = self.ports[index].qos.map.priority(class);
+            let priority = self.trimmed_priority(index, class);
             return self.enqueue(now, Origin { priority, ..origin }, index, frame);
         }
         if !self.take_room(origin, (index, depth), len) {
             return;
         }
-        if self.policy.ecn.is_some_and(|ecn| ecn.on_enqueue && !ecn.drop) {
+        if self.port_policy(index).ecn.is_some_and(|ecn| ecn.on_enqueue && !ecn.drop) {
             self.mark(now, (index, priority), depth, &mut frame);
         }
         self.ports[index].push(priority, Entry { frame, lossless, since: now });
@@ -99,6 +101,16 @@ impl Switch {
         Some(Class { traffic_class, ..headers.class() })
     }
 
+    /// The queue of a port that a trimmed packet of `class` joins.
+    fn trimmed_priority(&self, port: usize, class: Class) -> usize {
+        // A map that an override gives to one port is only for the frames that come in there.
+        if self.port_policy(port).qos.map == self.policy.qos.map {
+            self.ports[port].qos.map.priority(class)
+        } else {
+            self.policy.qos.map.priority(class)
+        }
+    }
+
     /// Has an ingress port pause what the buffer holds too much of.
     #[inline]
     fn follow_buffer(&mut self, port: usize) {
@@ -112,7 +124,7 @@ impl Switch {
     /// Throws WRED's dice for a queue of `depth` bytes.
     #[inline]
     fn is_congested(&mut self, (port, priority): (usize, usize), depth: u64) -> bool {
-        let ecn = self.policy.ecn.filter(|ecn| {
+        let ecn = self.port_policy(port).ecn.filter(|ecn| {
             ecn.priorities.has(priority) && (ecn.last_hop || self.ports[port].router.is_some())
         });
         let chance = ecn.map_or(0.0, |ecn| ecn.probability(depth, self.ports[port].cable.rate));
@@ -186,10 +198,11 @@ impl Switch {
         let (priority, mut entry) = port.pop_next()?;
         let depth = port.queues[priority].bytes;
         self.release(&entry);
-        if self.policy.ecn.is_some_and(|ecn| !ecn.on_enqueue && !ecn.drop) {
+        if self.port_policy(index).ecn.is_some_and(|ecn| !ecn.on_enqueue && !ecn.drop) {
             self.mark(now, (index, priority), depth, &mut entry.frame);
         }
-        if let Some(rewrite) = self.policy.rewrite.filter(|it| it.priorities.has(priority))
+        if let Some(rewrite) =
+            self.port_policy(index).rewrite.filter(|it| it.priorities.has(priority))
             && let Some(ip) = Headers::parse(&entry.frame).and_then(|headers| headers.ip)
         {
             ip.set_traffic_class(&mut entry.frame, rewrite.apply(ip.traffic_class));
@@ -201,7 +214,8 @@ impl Switch {
     }
 
     /// Sends what a port may send by now, each frame with the time at which it arrives at the far
-    /// end. Returns when the port is next due.
+    /// end. Those times are in order, unless a fault holds a frame back. Returns when the port is
+    /// next due.
     pub fn service(
         &mut self,
         now: Nanos,
@@ -217,7 +231,7 @@ impl Switch {
             && let Some(mut frame) = self.next_frame(now, index)
         {
             if let Some(arrival) = self.ports[index].cable.send(now, &mut frame) {
-                emit(arrival, frame);
+                arrival.deliver(frame, &mut emit);
             }
         }
         let scheduled = if self.scheduler.is_some() { self.schedule(now, index) } else { NEVER };

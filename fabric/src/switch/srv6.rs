@@ -7,16 +7,12 @@ use xroce_nic::Gid;
 use xroce_nic::wire::UsidBlock;
 
 use super::SwitchSpec;
-use super::headers::{Headers, Ip};
+use super::headers::{Headers, IPV4, IPV6, Ip, ROUTING};
 
 /// The uA of port n, from 1, is this plus n.
 pub const ADJACENCY: u16 = 0xe000;
 /// The uSID that takes the outer header off, and routes what is inside.
 pub const DECAPSULATE: u16 = 0xfe00;
-
-const IPV4: u8 = 4;
-const IPV6: u8 = 41;
-const ROUTING: u8 = 43;
 
 /// Where a packet goes next.
 #[derive(Clone, Copy, Debug)]

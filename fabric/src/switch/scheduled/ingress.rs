@@ -136,7 +136,7 @@ impl Switch {
                 self.release(&entry);
                 continue;
             };
-            if self.policy.ecn.is_some_and(|ecn| !ecn.drop) {
+            if self.port_policy(port).ecn.is_some_and(|ecn| !ecn.drop) {
                 self.mark(now, (port, origin.priority), depth, &mut entry.frame);
             }
             self.ports[port].push(origin.priority, entry);

@@ -1,0 +1,233 @@
+//! One direction of a link: its rate, its delay and the faults on its schedule.
+
+mod fault;
+mod rules;
+
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+use xroce_nic::{NEVER, Nanos, Pacer, Rate};
+
+pub(crate) use fault::{CodeSet, Condition};
+pub use fault::{Effect, Fault, Selector};
+
+use crate::switch::{Count, Counts};
+use rules::{Rules, Verdict};
+
+/// The least time for which a live link holds a frame back. Its frames come in batches, and a
+/// shorter hold could end before the next batch.
+const SHORTEST_LIVE_HOLD: Nanos = 200_000;
+
+/// Whether a frame belongs to the link's own protocols, as pause frames and LLDP do.
+pub(crate) fn is_link_control(frame: &[u8]) -> bool {
+    matches!(frame, [0x01, 0x80, 0xc2, 0, 0, 0..0x10, ..])
+}
+
+/// What a cable is made from.
+#[derive(Clone, Debug)]
+pub(crate) struct CableSpec {
+    pub rate: Rate,
+    pub delay: Nanos,
+    pub faults: Vec<Fault>,
+    /// Whether it runs in real time, where its sender may catch up on being late.
+    pub live: bool,
+    pub seed: u64,
+}
+
+/// When the end of a frame reaches the far end of a cable.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Arrival {
+    time: Nanos,
+    /// When its copy does, if a fault has made one.
+    copy: Option<Nanos>,
+}
+
+impl Arrival {
+    /// Gives `emit` the frame and any copy of it, each with its time.
+    #[inline]
+    pub fn deliver(self, frame: Vec<u8>, mut emit: impl FnMut(Nanos, Vec<u8>)) {
+        match self.copy {
+            None => emit(self.time, frame),
+            Some(copy_time) => {
+                emit(self.time, frame.clone());
+                emit(copy_time, frame);
+            }
+        }
+    }
+}
+
+/// The part of a cable that frames touch only while a fault is in force.
+#[derive(Debug)]
+struct Faults {
+    schedule: Vec<Fault>,
+    /// When the schedule starts.
+    epoch: Nanos,
+    rules: Rules,
+    shortest_hold: Nanos,
+    rng: ChaCha8Rng,
+    counts: Counts,
+}
+
+#[derive(Debug)]
+pub(crate) struct Cable {
+    pub rate: Rate,
+    delay: Nanos,
+    pub condition: Condition,
+    pub next_change: Nanos,
+    pacer: Pacer,
+    /// When the last frame that was not held back arrives. None overtakes it.
+    last_arrival: Nanos,
+    faults: Box<Faults>,
+}
+
+impl Cable {
+    /// A cable whose schedule has not started.
+    pub fn new(spec: CableSpec) -> Self {
+        // One nanosecond keeps the fractions of frames that follow each other.
+        let slack = if spec.live { Pacer::CREDIT } else { 1 };
+        Self {
+            rate: spec.rate,
+            delay: spec.delay,
+            condition: Condition::default(),
+            next_change: NEVER,
+            pacer: Pacer::new(spec.rate, slack),
+            last_arrival: 0,
+            faults: Box::new(Faults {
+                rules: Rules::new(&spec.faults),
+                schedule: spec.faults,
+                epoch: NEVER,
+                shortest_hold: if spec.live { SHORTEST_LIVE_HOLD } else { 0 },
+                rng: ChaCha8Rng::seed_from_u64(spec.seed),
+                counts: Counts::default(),
+            }),
+        }
+    }
+
+    pub fn start_schedule(&mut self, epoch: Nanos) {
+        self.faults.epoch = epoch;
+        self.next_change = epoch;
+    }
+
+    /// Follows the schedule.
+    #[inline]
+    pub fn update(&mut self, now: Nanos) {
+        if now >= self.next_change {
+            self.change_condition(now);
+        }
+    }
+
+    #[cold]
+    fn change_condition(&mut self, now: Nanos) {
+        let time = now - self.faults.epoch;
+        let (condition, next) = Condition::at(&self.faults.schedule, time);
+        self.condition = condition;
+        self.next_change = next.saturating_add(self.faults.epoch);
+        self.faults.rules.update(time);
+        self.pacer.set_rate(now, condition.rate.map_or(self.rate, |rate| rate.min(self.rate)));
+    }
+
+    /// What its faults have done to frames.
+    pub fn counts(&self) -> &Counts {
+        &self.faults.counts
+    }
+
+    /// Returns what its faults have done to frames, and counts from 0 again.
+    pub fn take_counts(&mut self) -> Counts {
+        std::mem::take(&mut self.faults.counts)
+    }
+
+    /// Its rate, with what a fault has taken off.
+    #[inline]
+    pub fn present_rate(&self) -> Rate {
+        self.pacer.rate()
+    }
+
+    /// When it can take the next frame.
+    #[inline]
+    pub fn ready_at(&self) -> Nanos {
+        self.pacer.ready_at()
+    }
+
+    /// Sends a frame, and says when its end arrives, if it does.
+    #[inline]
+    pub fn send(&mut self, now: Nanos, frame: &mut [u8]) -> Option<Arrival> {
+        self.pacer.charge(now, frame.len());
+        let mut arrival = self.cross(now, self.pacer.ready_at(), frame)?;
+        if arrival.copy.is_some() {
+            self.pacer.charge(now, frame.len());
+            arrival.copy = Some(self.arrive_in_order(self.pacer.ready_at()));
+        }
+        Some(arrival)
+    }
+
+    /// Like [`send`](Self::send), for a frame that its sender has already spent its time on. A copy
+    /// of it takes no time either.
+    #[inline]
+    pub fn carry(&mut self, now: Nanos, frame: &mut [u8]) -> Option<Arrival> {
+        self.cross(now, now, frame)
+    }
+
+    /// Has the faults act on a frame whose end leaves at `departure`. That is before `now` if a
+    /// live sender is catching up.
+    #[inline]
+    fn cross(&mut self, now: Nanos, departure: Nanos, frame: &mut [u8]) -> Option<Arrival> {
+        let Condition { down, loss, corruption, inspects, .. } = self.condition;
+        if down || (loss > 0.0 && self.faults.rng.random_bool(loss.min(1.0))) {
+            self.faults.counts[Count::FaultLost] += 1;
+            return None;
+        }
+        if inspects {
+            return self.cross_inspected(now, departure, frame);
+        }
+        if corruption > 0.0 && self.faults.rng.random_bool(corruption.min(1.0)) {
+            self.corrupt(frame);
+        }
+        Some(Arrival { time: self.arrive_in_order(departure), copy: None })
+    }
+
+    /// The rest of [`cross`](Self::cross) while a fault inspects frames.
+    #[inline(never)]
+    fn cross_inspected(
+        &mut self,
+        now: Nanos,
+        departure: Nanos,
+        frame: &mut [u8],
+    ) -> Option<Arrival> {
+        let Faults { rules, rng, counts, .. } = &mut *self.faults;
+        let Some(verdict) = rules.judge(departure, frame, self.pacer.rate(), rng) else {
+            counts[Count::FaultLost] += 1;
+            return None;
+        };
+        let Verdict { corrupt, duplicate, hold, rewritten } = verdict;
+        counts[Count::FaultDuplicated] += u64::from(duplicate);
+        counts[Count::FaultReordered] += u64::from(hold.is_some());
+        counts[Count::FaultRewritten] += u64::from(rewritten);
+        if corrupt || rng.random_bool(self.condition.corruption.min(1.0)) {
+            self.corrupt(frame);
+        }
+        let in_order = self.arrive_in_order(departure);
+        let time = match hold {
+            Some(hold) => in_order.max(now) + hold.max(self.faults.shortest_hold),
+            None => in_order,
+        };
+        Some(Arrival { time, copy: duplicate.then_some(in_order) })
+    }
+
+    /// Flips one bit of a frame.
+    fn corrupt(&mut self, frame: &mut [u8]) {
+        if frame.is_empty() {
+            return;
+        }
+        let Faults { rng, counts, .. } = &mut *self.faults;
+        // Damage to the addresses would only be loss by another name.
+        let at = rng.random_range(frame.len().saturating_sub(4).min(66)..frame.len());
+        frame[at] ^= 1 << rng.random_range(0..8);
+        counts[Count::FaultCorrupted] += 1;
+    }
+
+    /// When a frame that leaves at `departure` arrives, behind all that are not held back.
+    #[inline]
+    fn arrive_in_order(&mut self, departure: Nanos) -> Nanos {
+        self.last_arrival = self.last_arrival.max(departure + self.delay + self.condition.delay);
+        self.last_arrival
+    }
+}
