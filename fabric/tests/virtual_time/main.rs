@@ -3,8 +3,11 @@
 mod collectives;
 mod experiments;
 mod fabrics;
+mod faults;
 mod files;
 mod mrc;
+mod overrides;
+mod played;
 mod profiles;
 mod schemes;
 mod software_hosts;
