@@ -301,6 +301,11 @@ fn unplanned(session: &Session<'_>, check: Check) -> Option<String> {
     if needs_pfc && plan.pfc.is_some_and(|pfc| pfc.is_empty()) {
         return Some("the plan has no lossless priority".into());
     }
+    if check == PfcWatchdog && plan.watchdog.never_restores(priority) {
+        return Some(
+            "the plan's watchdog never restores a queue, so a storm would do lasting harm".into(),
+        );
+    }
     (needs_ecn && !plan.may_mark(priority))
         .then(|| format!("the plan has no ECN on priority {priority}"))
 }
@@ -384,7 +389,7 @@ pub fn run(
     results.sort_by_key(|(check, _)| *check);
     let heard = session.hosts[session.receiver()].neighbour.as_ref().map(|(_, port)| port);
     for (check, mut result) in results {
-        result.confirm = commands::of(check, plan.port.as_ref().or(heard));
+        result.confirm = commands::of(check, plan, heard);
         report.verdict = report.verdict.max(result.verdict);
         report.checks.push(result);
     }

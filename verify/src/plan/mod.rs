@@ -1,18 +1,22 @@
 //! What the switch is expected to be set to.
 
+mod display;
+mod ecn;
 mod goal;
 mod mtu;
 mod sonic;
+mod watchdog;
 
-use std::fmt::{self, Display};
-
-use xroce_fabric::scenario::tree::{Node, Result, Table, number, truth, word};
+use anyhow::Context;
+use xroce_fabric::scenario::tree::{Node, Result, Table, number, truth};
 use xroce_fabric::scenario::{Source, read_version};
-use xroce_nic::units::{parse_probability, parse_size, parse_time, show_size, show_time};
+use xroce_nic::units::parse_time;
 use xroce_nic::wire::UsidPath;
 use xroce_nic::{Class, Nanos, Priorities, PriorityMap, Weights};
 
+use self::ecn::Ecn;
 use self::mtu::ClassMtus;
+pub(crate) use self::watchdog::{Action, Watchdog};
 use crate::HostInfo;
 
 /// The habit of NVIDIA's guides.
@@ -33,14 +37,9 @@ pub struct PlanSource {
 }
 
 impl PlanSource {
-    /// Its parts, in the order in which they overrule each other.
-    fn parts(&self) -> anyhow::Result<Vec<Node>> {
+    /// The plan file and the single keys, in the order in which they overrule each other.
+    fn typed_parts(&self) -> Result<Vec<Node>> {
         let mut parts = Vec::new();
-        if let Some((file, port)) = &self.config_db {
-            for setting in sonic::settings(file, port.as_deref())? {
-                parts.push(Node::from_setting_in(&file.name, &setting)?);
-            }
-        }
         if let Some(file) = &self.file {
             parts.push(Node::from_file(&file.name, &file.text)?);
         }
@@ -49,23 +48,6 @@ impl PlanSource {
         }
         Ok(parts)
     }
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Ecn {
-    pub priorities: Option<Priorities>,
-    pub kmin: Option<u64>,
-    pub kmax: Option<u64>,
-    pub pmax: Option<f64>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Watchdog {
-    pub detection: Option<Nanos>,
-    pub restoration: Option<Nanos>,
-    /// How often the switch looks, by which both may be late.
-    pub poll: Option<Nanos>,
-    pub forward: Option<bool>,
 }
 
 #[derive(Clone, Debug)]
@@ -86,6 +68,8 @@ pub(crate) struct Trimming {
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub(crate) port: Option<String>,
+    /// Whether `port` is a name that a SONiC configuration has.
+    pub(crate) is_sonic_port: bool,
     dscp: Option<u8>,
     priority: Option<usize>,
     pcp: Option<u8>,
@@ -133,6 +117,13 @@ impl Roce {
     }
 }
 
+/// The PCP that gets a frame this priority: its own number, unless a map of PCPs says otherwise.
+fn pcp_for(map: &PriorityMap, priority: u8) -> u8 {
+    let PriorityMap::Pcp(table) = map else { return priority };
+    let mut choices = [priority].into_iter().chain(0..8);
+    choices.find(|pcp| table[usize::from(*pcp)] == priority).unwrap_or(priority)
+}
+
 fn list<T, E>(
     text: &str,
     parse: impl Fn(&str) -> std::result::Result<T, E>,
@@ -140,24 +131,54 @@ fn list<T, E>(
     text.split(',').map(|item| parse(item.trim())).collect()
 }
 
-/// A time from 1 ms to 5 s.
-fn timer(text: &str) -> std::result::Result<Nanos, String> {
-    let time = parse_time(text).map_err(|error| error.to_string())?;
-    Some(time)
-        .filter(|time| (1_000_000..=5_000_000_000).contains(time))
-        .ok_or("use 1 ms to 5 s".into())
-}
-
 impl Plan {
     /// Reads a plan.
     pub fn read(source: &PlanSource) -> anyhow::Result<Self> {
+        let typed = source.typed_parts()?;
+        match &source.config_db {
+            Some((file, port)) => Self::from_sonic(file, port.as_deref(), &typed),
+            None => Ok(Self::from_parts(typed)?),
+        }
+    }
+
+    /// The plan of a port in a SONiC configuration, overruled by the parts that the user has typed.
+    fn from_sonic(file: &Source, port: Option<&str>, typed: &[Node]) -> anyhow::Result<Self> {
+        let config = sonic::Config::read(file)?;
+        let mut typed_port: Option<String> = None;
+        for part in typed {
+            typed_port = part.clone().into_table("")?.get("port")?.or(typed_port);
+        }
+        let port = config.choose(port.or(typed_port.as_deref()))?;
+        let read = |tested: Option<&Roce>| -> anyhow::Result<Self> {
+            let mut parts = Vec::new();
+            for setting in port.settings(tested).context(file.name.clone())? {
+                parts.push(Node::from_setting_in(&file.name, &setting)?);
+            }
+            parts.extend_from_slice(typed);
+            Ok(Self::from_parts(parts)?)
+        };
+        // The thresholds and the PCP depend on the class under test, which a first reading gives.
+        let mut plan = read(None)?;
+        let roce = plan.roce(&HostInfo { tagged: true, ..HostInfo::default() });
+        if plan.fixes_priority(roce.priority) {
+            plan = read(Some(&roce))?;
+        }
+        if let Some(named) = plan.port.as_ref().and_then(|port| config.find(port)) {
+            plan.port = Some(named.name.replace(char::is_control, " "));
+            plan.is_sonic_port = true;
+        }
+        Ok(plan)
+    }
+
+    /// Merges parts of which each overrules those before it.
+    fn from_parts(parts: Vec<Node>) -> Result<Self> {
         let mut merged = Node::from_file("the plan", "")?;
         let mut mtus = ClassMtus::default();
-        for part in source.parts()? {
+        for part in parts {
             mtus.overlay(&mut part.clone().into_table("")?)?;
             merged.overlay(part);
         }
-        Ok(Self::from_table(&mut merged.into_table("")?, mtus)?)
+        Self::from_table(&mut merged.into_table("")?, mtus)
     }
 
     fn from_table(top: &mut Table, mtus: ClassMtus) -> Result<Self> {
@@ -166,6 +187,7 @@ impl Plan {
         read_version(top)?;
         let plan = Self {
             port: top.get::<String>("port")?.map(|port| port.replace(char::is_control, " ")),
+            is_sonic_port: false,
             dscp: top.read("dscp", number(0, 63))?,
             priority: top.read("priority", number(0, 7))?,
             pcp: top.read("pcp", number(0, 7))?,
@@ -175,18 +197,8 @@ impl Plan {
             mtus,
             weights: top.get("weights")?,
             max_latency: top.read("max_latency", parse_time)?,
-            ecn: top.feature("ecn", Self::read_ecn)?.unwrap_or_default(),
-            watchdog: top
-                .feature("watchdog", |table| {
-                    Ok(Watchdog {
-                        detection: table.read("detection", timer)?,
-                        restoration: table.read("restoration", timer)?,
-                        poll: table.read("poll", timer)?,
-                        forward: table
-                            .read("action", word([("drop", false), ("forward", true)]))?,
-                    })
-                })?
-                .unwrap_or_default(),
+            ecn: Ecn::read(top)?,
+            watchdog: Watchdog::read(top)?,
             ecmp: top.feature("ecmp", |table| {
                 let spraying = table.read("spraying", truth)?.unwrap_or(false);
                 Ok(Ecmp { paths: table.read("paths", number(1, 64))?, spraying })
@@ -222,19 +234,6 @@ impl Plan {
             top.require(pfc.is_empty() || pfc.has(priority), &["priority", "dscp"], problem)?;
         }
         Ok(plan)
-    }
-
-    fn read_ecn(table: &mut Table) -> Result<Ecn> {
-        let ecn = Ecn {
-            priorities: table.get("priorities")?,
-            kmin: table.read("kmin", parse_size)?,
-            kmax: table.read("kmax", parse_size)?,
-            pmax: table.read("pmax", parse_probability)?,
-        };
-        let in_order = ecn.kmin.zip(ecn.kmax).is_none_or(|(kmin, kmax)| kmin <= kmax);
-        table
-            .require(in_order, &["kmax"], "kmax is below kmin: it must be at least as large")
-            .map(|()| ecn)
     }
 
     /// Whether it says which priority RoCE has, and so what a switch must advertise.
@@ -274,9 +273,12 @@ impl Plan {
             map = PriorityMap::shift();
         }
         let pfc = self.pfc.unwrap_or(host.lossless());
-        let usual = Some(USUAL_PRIORITY).filter(|usual| pfc.has(*usual));
-        let wanted = self.priority.or(usual).or(pfc.iter().next()).unwrap_or(USUAL_PRIORITY);
-        let pcp = tagged.then(|| self.pcp.unwrap_or(wanted as u8));
+        // In a fabric without PFC, RoCE's class is one that is marked.
+        let is_all_lossy = self.pfc == Some(Priorities::NONE);
+        let suited = self.ecn.priorities.filter(|_| is_all_lossy).unwrap_or(pfc);
+        let usual = Some(USUAL_PRIORITY).filter(|usual| suited.has(*usual));
+        let wanted = self.priority.or(usual).or(suited.iter().next()).unwrap_or(USUAL_PRIORITY);
+        let pcp = tagged.then(|| self.pcp.unwrap_or(pcp_for(&map, wanted as u8)));
         let priority_of = |dscp: u8| map.priority(Class { traffic_class: dscp << 2, pcp });
         let fitting =
             [USUAL_DSCP].into_iter().chain(0..64).find(|dscp| priority_of(*dscp) == wanted);
@@ -309,64 +311,5 @@ impl Plan {
             pcp,
             ..self.clone()
         }
-    }
-}
-
-/// Writes it as a plan file.
-impl Display for Plan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fn bare(value: Option<impl Display>) -> Option<String> {
-            value.map(|value| value.to_string())
-        }
-        fn quoted(value: Option<impl Display>) -> Option<String> {
-            bare(value).map(|text| serde_json::Value::from(text).to_string())
-        }
-        fn joined(items: &[impl Display]) -> Option<String> {
-            let items: Vec<_> = items.iter().map(|item| item.to_string()).collect();
-            quoted((!items.is_empty()).then(|| items.join(",")))
-        }
-        let (time, size) = (
-            |it: Option<Nanos>| quoted(it.map(show_time)),
-            |it: Option<u64>| quoted(it.map(show_size)),
-        );
-        let (ecn, watchdog, ecmp, trimming) =
-            (&self.ecn, &self.watchdog, self.ecmp.as_ref(), self.trimming.as_ref());
-        let lines = [
-            ("format_version", bare(Some(xroce_fabric::scenario::FORMAT_VERSION))),
-            ("port", quoted(self.port.as_ref())),
-            ("dscp", bare(self.dscp)),
-            ("priority", bare(self.priority)),
-            ("pcp", bare(self.pcp)),
-            ("cnp_dscp", bare(self.cnp_dscp)),
-            ("priority_map", quoted(self.map.as_ref())),
-            ("pfc", quoted(self.pfc)),
-            ("weights", quoted(self.weights)),
-            ("max_latency", time(self.max_latency)),
-            ("ecn.priorities", quoted(ecn.priorities)),
-            ("ecn.kmin", size(ecn.kmin)),
-            ("ecn.kmax", size(ecn.kmax)),
-            (
-                "ecn.pmax",
-                quoted(ecn.pmax.map(|pmax| format!("{}%", crate::report::rounded(100.0 * pmax)))),
-            ),
-            ("watchdog.detection", time(watchdog.detection)),
-            ("watchdog.restoration", time(watchdog.restoration)),
-            ("watchdog.poll", time(watchdog.poll)),
-            (
-                "watchdog.action",
-                quoted(watchdog.forward.map(|forward| if forward { "forward" } else { "drop" })),
-            ),
-            ("ecmp.paths", bare(ecmp.and_then(|ecmp| ecmp.paths))),
-            ("ecmp.spraying", bare(ecmp.map(|ecmp| ecmp.spraying))),
-            ("trimming.enabled", bare(trimming.map(|_| true))),
-            ("trimming.trimmable", bare(trimming.and_then(|it| it.trimmable))),
-            ("trimming.dscp", trimming.and_then(|it| joined(&it.dscps))),
-            ("trimming.size", bare(trimming.and_then(|it| it.size))),
-            ("srv6.paths", joined(&self.usid_paths)),
-        ];
-        lines.into_iter().try_for_each(|(key, value)| {
-            value.map_or(Ok(()), |value| writeln!(f, "{key} = {value}"))
-        })?;
-        self.mtus.lines().iter().try_for_each(|line| writeln!(f, "{line}"))
     }
 }

@@ -6,3 +6,4 @@ mod features;
 mod hosts;
 mod plans;
 mod rig;
+mod sonic;

@@ -1,62 +1,16 @@
-//! Plan files, and SONiC's `config_db.json`.
+//! Plan files, and what the checks make of them.
 
 use xroce_fabric::scenario::Source;
-use xroce_verify::report::Verdict::{Fail, Pass, Skipped};
+use xroce_verify::report::Verdict::{Fail, Inconclusive, Pass, Skipped};
 use xroce_verify::sim::Model;
 use xroce_verify::{Plan, PlanSource};
 
 use crate::rig::Run;
 
-const CONFIG_DB: &str = include_str!("config_db.json");
-
-fn of_file(text: &str) -> Result<String, String> {
+pub fn of_file(text: &str) -> Result<String, String> {
     let mut source = PlanSource::default();
     source.file = Some(Source::new("plan.toml", text));
     Plan::read(&source).map(|plan| plan.to_string()).map_err(|error| format!("{error:#}"))
-}
-
-fn of_config_db(text: &str, port: Option<&str>) -> Result<String, String> {
-    let mut source = PlanSource::default();
-    source.config_db = Some((Source::new("config_db.json", text), port.map(String::from)));
-    Plan::read(&source).map(|plan| plan.to_string()).map_err(|error| format!("{error:#}"))
-}
-
-#[test]
-fn a_ports_tables_become_a_plan_in_either_style() {
-    let new = of_config_db(CONFIG_DB, Some("ETP3")).unwrap();
-    let common = "pfc = \"3,4\"\necn.priorities = \"3,4\"\necn.kmin = \"50 KB\"\necn.kmax = \"200 KB\"\necn.pmax = \"20%\"\n";
-    let rest = "watchdog.detection = \"200 ms\"\nwatchdog.restoration = \"200 ms\"\nwatchdog.poll = \"100 ms\"\n\
-        watchdog.action = \"drop\"\ntrimming.enabled = true\ntrimming.trimmable = 10\ntrimming.dscp = \"48\"\ntrimming.size = 160\n";
-    assert!(
-        new.contains("port = \"Ethernet8\"") && new.ends_with(&format!("{common}{rest}")),
-        "{new}"
-    );
-    let old = of_config_db(CONFIG_DB, Some("Ethernet4")).unwrap();
-    assert!(old.ends_with(common) && old.lines().nth(2) == new.lines().nth(2), "{old}");
-    assert_eq!(of_file(&new), Ok(new));
-}
-
-#[test]
-fn a_switch_is_held_against_its_config_db() {
-    let plan = of_config_db(CONFIG_DB, Some("Ethernet8"))
-        .unwrap()
-        .replace(" = ", "=")
-        .replace("0 ", "0")
-        .replace('\n', " ");
-    let map = plan.split(' ').find(|it| it.starts_with("priority_map")).unwrap();
-    let switch = format!(
-        "switch.{map} nic.{map} switch.pfc.priorities=3,4 nic.pfc=3,4 switch.ecn.priorities=3,4 switch.trimming.last_hop_dscp=48"
-    );
-    let run = || Run::new("correct", Model::Virtual).without_plan().plan(plan.trim()).set(&switch);
-    let found = run().go();
-    assert_eq!((found.0.verdict, found.with_verdict(Skipped)), (Pass, vec!["ecmp"]), "{found}");
-    assert!(found.0.plan.contains("dscp = 3\n"), "{}", found.0.plan);
-    assert_eq!(found.check("ecn-marking").confirm.nxos[1], "show queuing interface Ethernet8");
-    run().set("switch.ecn.priorities=3").only("classification").go().has(
-        "classification",
-        Fail,
-        "DSCP 4 should be marked",
-    );
 }
 
 #[test]
@@ -72,28 +26,18 @@ fn a_wrong_plan_is_refused_with_its_place_and_the_fix() {
         ("mtu = 92160", "line 1: mtu: use a number from 68"),
         ("mtu = { 8 = 1500 }", "mtu.8 is not a known key"),
         ("weights = [1, 2]", "weights: give eight weights"),
+        ("watchdog.restoration = '61 s'", "use 1 ms to 60 s"),
+        ("ecn.kmin = '400 Kb'", "ecn.kmin: \"400 Kb\" looks like bits"),
+        ("ecn.kmax = '3Mbit'", "divide by 8"),
+        (
+            "ecn.kmin = 150",
+            "150 has no unit, and as bytes it is hardly one frame: write \"150 KB\"",
+        ),
+        ("ecn.kmax = 3000", "3000 has no unit"),
+        ("ecn.kmin = 0.15", "0.15 has no unit"),
         ("format_version = 2", "needs a newer xroce"),
     ] {
         let error = of_file(text).unwrap_err();
-        assert!(error.contains(problem), "{error}");
-    }
-    for (text, port, problem) in [
-        (
-            CONFIG_DB,
-            None,
-            "--port. Those with QoS settings include Ethernet0, Ethernet4, Ethernet8",
-        ),
-        (CONFIG_DB, Some("Ethernet12"), "--port"),
-        ("{}", None, "config qos reload"),
-        ("PORT:", None, "is not JSON"),
-        (
-            &CONFIG_DB.replace("\"LAB_LOSSLESS\": {", "\"X\": {"),
-            Some("etp3"),
-            "which WRED_PROFILE lacks",
-        ),
-        (&CONFIG_DB.replace("50000", "many"), Some("etp3"), "config_db.json: ecn.kmin"),
-    ] {
-        let error = of_config_db(text, port).unwrap_err();
         assert!(error.contains(problem), "{error}");
     }
 }
@@ -124,4 +68,84 @@ fn mtus_and_weights_read_back() {
     let lines = "weights = \"1,1,1,4,1,1,strict,strict\"\nmtu.default = 1500\nmtu.3 = 9216\n";
     assert!(written.ends_with(lines), "{written}");
     assert_eq!(of_file(&written), Ok(written));
+}
+
+#[test]
+fn a_threshold_that_is_clear_is_taken_and_reads_back() {
+    for (typed, written) in [
+        ("'400 kb'", "400 KB"),
+        ("'400 kB'", "400 KB"),
+        ("'400KB'", "400 KB"),
+        ("'150 Kbytes'", "150 KB"),
+        ("150000", "150 KB"),
+        ("'150 B'", "150 B"),
+        ("0", "0 B"),
+        ("'4 GiB'", "4294967296 B"),
+    ] {
+        let plan = of_file(&format!("ecn.kmin = {typed}")).unwrap();
+        assert!(plan.ends_with(&format!("ecn.kmin = \"{written}\"\n")), "{typed}: {plan}");
+        assert_eq!(of_file(&plan), Ok(plan));
+    }
+}
+
+#[test]
+fn a_plan_can_turn_the_watchdog_and_ecn_off() {
+    for (typed, written) in [
+        ("watchdog = false", "watchdog = false"),
+        ("watchdog = { enabled = false, detection = '1 s' }", "watchdog = false"),
+        ("watchdog.restoration = 'Never'", "watchdog.restoration = \"never\""),
+        ("ecn = false", "ecn.priorities = \"none\""),
+    ] {
+        let plan = of_file(typed).unwrap();
+        assert_eq!(plan, format!("format_version = 1\n{written}\n"));
+        assert_eq!(of_file(&plan), Ok(plan));
+    }
+}
+
+fn storm(case: &'static str, plan: &str) -> Run {
+    Run::new(case, Model::Virtual).plan(plan).only("pfc-watchdog")
+}
+
+#[test]
+fn without_a_watchdog_in_the_plan_the_queue_must_stay_paused() {
+    for (plan, why) in [
+        ("watchdog=false", "the plan has no watchdog"),
+        ("watchdog.priorities=4", "the plan has no watchdog on priority 3"),
+        ("watchdog.action=alert", "the plan's watchdog only alerts"),
+    ] {
+        storm("no-watchdog", plan).go().has("pfc-watchdog", Pass, why);
+        for action in ["drop", "forward"] {
+            let found =
+                storm("correct", plan).set(&format!("switch.watchdog.action={action}")).go();
+            found.has("pfc-watchdog", Fail, why).has("pfc-watchdog", Fail, action);
+        }
+    }
+}
+
+#[test]
+fn a_paused_queue_that_overflows_is_not_taken_for_a_watchdog() {
+    let found = storm("little-headroom", "watchdog=false").set("switch.watchdog=false").go();
+    found.has("pfc-watchdog", Inconclusive, "may only have overflowed");
+}
+
+#[test]
+fn a_restoration_that_outlasts_a_trial_is_waited_for() {
+    let run = |restoration: &str| {
+        storm("correct", "watchdog.restoration=60s watchdog.poll=200ms")
+            .set(&format!("switch.watchdog.restoration={restoration}"))
+    };
+    let found = run("60s").only("pfc-watchdog trimming fairness").go();
+    found.has("pfc-watchdog", Pass, "cannot be judged more closely").has("fairness", Pass, "");
+    assert!((58e3..62e3).contains(&found.number("pfc-watchdog", "restoration_ms")), "{found}");
+    for early in ["200ms", "35s"] {
+        run(early).go().has("pfc-watchdog", Fail, "the plan has restoration 60 s");
+    }
+    run("70s").go().has("pfc-watchdog", Fail, "still dropped 60.2 s after it");
+}
+
+#[test]
+fn a_queue_that_would_never_be_restored_gets_no_storm() {
+    let found = storm("correct", "watchdog.restoration=never").go();
+    found.has("pfc-watchdog", Skipped, "lasting harm");
+    assert_eq!(found.0.packets.sent, 0);
 }
