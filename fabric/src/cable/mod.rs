@@ -44,13 +44,15 @@ pub(crate) struct Arrival {
 impl Arrival {
     /// Gives `emit` the frame and any copy of it, each with its time.
     #[inline]
-    pub fn deliver(self, frame: Vec<u8>, mut emit: impl FnMut(Nanos, Vec<u8>)) {
-        match self.copy {
-            None => emit(self.time, frame),
-            Some(copy_time) => {
-                emit(self.time, frame.clone());
-                emit(copy_time, frame);
-            }
+    pub fn deliver(self, mut frame: Vec<u8>, mut emit: impl FnMut(Nanos, Vec<u8>)) {
+        let Self { mut time, mut copy } = self;
+        // With one call of `emit`, the compiler inlines it.
+        loop {
+            let next = copy.take().map(|time| (time, frame.clone()));
+            emit(time, frame);
+            let Some((copy_time, copy_frame)) = next else { return };
+            time = copy_time;
+            frame = copy_frame;
         }
     }
 }
@@ -153,10 +155,16 @@ impl Cable {
         self.pacer.charge(now, frame.len());
         let mut arrival = self.cross(now, self.pacer.ready_at(), frame)?;
         if arrival.copy.is_some() {
-            self.pacer.charge(now, frame.len());
-            arrival.copy = Some(self.arrive_in_order(self.pacer.ready_at()));
+            arrival.copy = Some(self.send_copy(now, frame.len()));
         }
         Some(arrival)
+    }
+
+    /// Spends the time of a duplicate of `len` bytes, and says when its end arrives.
+    #[cold]
+    fn send_copy(&mut self, now: Nanos, len: usize) -> Nanos {
+        self.pacer.charge(now, len);
+        self.arrive_in_order(self.pacer.ready_at())
     }
 
     /// Like [`send`](Self::send), for a frame that its sender has already spent its time on. A copy

@@ -18,7 +18,8 @@ impl Switch {
             return self.ports[index].count(priority, reason, 1);
         }
         let ip = || Headers::parse(&frame)?.ip;
-        if let Some((priorities, mtu)) = self.port_policy(index).class_mtu
+        let policy = self.port_policy(index);
+        if let Some((priorities, mtu)) = policy.class_mtu
             && priorities.has(priority)
             && ip().is_some_and(|ip| frame.len() - ip.start > mtu)
         {
@@ -26,15 +27,12 @@ impl Switch {
         }
         let not_ect = || ip().is_none_or(|ip| ip.traffic_class & 3 == 0);
         let drops = |ecn: Ecn| ecn.drop || (ecn.drop_not_ect && lossless.is_none() && not_ect());
-        if self.port_policy(index).ecn.is_some_and(drops)
-            && self.is_congested((index, priority), depth)
-        {
+        let marks_on_enqueue = policy.ecn.is_some_and(|ecn| ecn.on_enqueue && !ecn.drop);
+        let trimming =
+            policy.trimming.filter(|trimming| lossless.is_none() && frame.len() > trimming.size);
+        if policy.ecn.is_some_and(drops) && self.is_congested((index, priority), depth) {
             return self.ports[index].count(priority, Count::DropWred, 1);
         }
-        let trimming = self
-            .port_policy(index)
-            .trimming
-            .filter(|trimming| lossless.is_none() && frame.len() > trimming.size);
         if let Some(trimming) = trimming
             && (trimming.threshold.is_some_and(|most| depth + len > most)
                 || !self.buffer.has_room(depth, len))
@@ -47,7 +45,7 @@ impl Switch {
         if !self.take_room(origin, (index, depth), len) {
             return;
         }
-        if self.port_policy(index).ecn.is_some_and(|ecn| ecn.on_enqueue && !ecn.drop) {
+        if marks_on_enqueue {
             self.mark(now, (index, priority), depth, &mut frame);
         }
         self.ports[index].push(priority, Entry { frame, lossless, since: now });
@@ -198,11 +196,12 @@ impl Switch {
         let (priority, mut entry) = port.pop_next()?;
         let depth = port.queues[priority].bytes;
         self.release(&entry);
-        if self.port_policy(index).ecn.is_some_and(|ecn| !ecn.on_enqueue && !ecn.drop) {
+        let policy = self.port_policy(index);
+        let rewrite = policy.rewrite.filter(|it| it.priorities.has(priority));
+        if policy.ecn.is_some_and(|ecn| !ecn.on_enqueue && !ecn.drop) {
             self.mark(now, (index, priority), depth, &mut entry.frame);
         }
-        if let Some(rewrite) =
-            self.port_policy(index).rewrite.filter(|it| it.priorities.has(priority))
+        if let Some(rewrite) = rewrite
             && let Some(ip) = Headers::parse(&entry.frame).and_then(|headers| headers.ip)
         {
             ip.set_traffic_class(&mut entry.frame, rewrite.apply(ip.traffic_class));
