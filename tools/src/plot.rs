@@ -7,16 +7,17 @@ use plotters::prelude::*;
 
 use crate::html::{escaped, plain};
 
-/// Okabe and Ito's colours, which people with any colour vision tell apart.
+/// The series' colours. They differ in lightness as well as in hue, so that readers with any colour
+/// vision tell them apart. The first few, which most charts use, are the furthest apart.
 const COLOURS: [RGBColor; 8] = [
     RGBColor(0, 114, 178),
     RGBColor(213, 94, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-    RGBColor(230, 159, 0),
-    RGBColor(86, 180, 233),
     RGBColor(0, 0, 0),
-    RGBColor(200, 190, 40),
+    RGBColor(153, 153, 153),
+    RGBColor(255, 176, 0),
+    RGBColor(136, 204, 238),
+    RGBColor(102, 51, 0),
+    RGBColor(221, 204, 119),
 ];
 const INK: RGBColor = RGBColor(90, 98, 110);
 
@@ -188,7 +189,9 @@ pub fn svg(chart: &Chart) -> Result<String> {
             if series.dots || (count > 0 && !chart.bars) {
                 plot.draw_series(points.map(|point| Circle::new(point, 3, ink.filled())))?;
             }
-            let style = if chart.bars { BLACK } else { ink }.stroke_width(2);
+            // A bar's range is drawn over it, and must show there.
+            let over_bar = if ink == BLACK { INK } else { BLACK };
+            let style = if chart.bars { over_bar } else { ink }.stroke_width(2);
             plot.draw_series(
                 series
                     .ranges
@@ -226,4 +229,57 @@ pub fn standalone(chart: &Chart) -> Result<String> {
         escaped(&chart.title),
         svg(chart)?
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Matrix = [[f64; 3]; 3];
+
+    /// How linear RGB looks with each kind of colour vision, in Machado's model at full severity.
+    const VISIONS: [(&str, Matrix); 4] = [
+        ("ordinary vision", [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]),
+        ("protanopia", [[0.152, 1.053, -0.205], [0.115, 0.786, 0.099], [-0.004, -0.048, 1.052]]),
+        ("deuteranopia", [[0.367, 0.861, -0.228], [0.280, 0.673, 0.047], [-0.012, 0.043, 0.969]]),
+        ("tritanopia", [[1.256, -0.077, -0.179], [-0.078, 0.931, 0.148], [0.005, 0.691, 0.304]]),
+    ];
+    /// From linear RGB to XYZ, relative to white.
+    const TO_XYZ: Matrix = [[0.434, 0.376, 0.190], [0.213, 0.715, 0.072], [0.018, 0.109, 0.873]];
+
+    fn transform(matrix: &Matrix, colour: [f64; 3]) -> [f64; 3] {
+        matrix.map(|row| (0..3).map(|nth| row[nth] * colour[nth]).sum::<f64>().clamp(0.0, 1.0))
+    }
+
+    /// A colour in CIELAB, as it looks with this vision.
+    fn lab(RGBColor(red, green, blue): RGBColor, vision: &Matrix) -> [f64; 3] {
+        let linear = [red, green, blue].map(|byte| match f64::from(byte) / 255.0 {
+            dark @ ..0.04045 => dark / 12.92,
+            light => ((light + 0.055) / 1.055).powf(2.4),
+        });
+        let [x, y, z] = transform(&TO_XYZ, transform(vision, linear)).map(|value| match value {
+            ..0.008856 => 7.787 * value + 16.0 / 116.0,
+            _ => value.cbrt(),
+        });
+        [116.0 * y - 16.0, 500.0 * (x - y), 200.0 * (y - z)]
+    }
+
+    /// Asserts the least distance in CIELAB between any two colours, and from the white page.
+    fn assert_apart(colours: &[RGBColor], least: f64) {
+        for (name, vision) in &VISIONS {
+            for (nth, one) in colours.iter().enumerate() {
+                for other in colours[..nth].iter().chain([&WHITE]) {
+                    let pairs = lab(*one, vision).into_iter().zip(lab(*other, vision));
+                    let distance = pairs.map(|(a, b)| (a - b).powi(2)).sum::<f64>().sqrt();
+                    assert!(distance >= least, "{one:?} is {distance:.0} from {other:?} in {name}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn series_are_well_apart_with_any_colour_vision() {
+        assert_apart(&COLOURS[..3], 50.0);
+        assert_apart(&COLOURS, 24.0);
+    }
 }
