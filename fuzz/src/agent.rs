@@ -25,20 +25,20 @@ pub fn run(bytes: &[u8]) {
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
-    let trial = |dcqcn: bool| {
+    let trial = |traffic: &str| {
         let stream = format!(
-            r#"{{"from":0,"to":1,"dscp":26,"ecn":2,"pcp":null,"size":256,"start":0,"stop":90000000,"gap":1000000,"burst":[4,20000000],"dcqcn":{dcqcn},"flow_label":1,"hop_limit":100,"route":null,"sampled":true}}"#
+            r#"{{"from":0,"to":1,"dscp":26,"ecn":2,"pcp":null,"size":256,"start":0,"stop":90000000,"gap":1000000,"burst":[4,20000000],"traffic":{traffic},"flow_label":1,"hop_limit":100,"route":null,"sampled":true}}"#
         );
         let hold = r#"{"host":1,"priority":3,"start":10,"on":2000000,"period":4000000,"rounds":2}"#;
         format!(
             r#"{{"length":50000000,"streams":[{stream}],"hold":{hold},"stamped":1,"hasty":false}}"#
         )
     };
-    let conversation = |dcqcn| {
+    let conversation = |traffic| {
         let prepare = |me| {
             format!(
                 r#"{{"Prepare":[{{"me":{me},"addresses":["10.0.1.1","10.0.1.2"],"priority_map":"shift","priority":3,"cnp_dscp":48,"capture":true}},{}]}}"#,
-                trial(dcqcn)
+                trial(traffic)
             )
         };
         let both = |request: &str| format!("[{request},{request}]");
@@ -46,11 +46,19 @@ pub fn seeds() -> Vec<Vec<u8>> {
             format!("[{},{}]", prepare(0), prepare(1)),
             both(r#"{"Connect":[{"qp":65553,"address":4096,"key":1}]}"#),
             both(r#"{"Run":1000000}"#),
-            both(r#"{"Drain":[[5],1000000]}"#),
+            both(r#"{"Drain":[[{"data":5,"replies":1}],1000000]}"#),
             both(r#""Finish""#),
             r#"["Clock","Neighbour"]"#.into(),
         ];
         lines.join("\n").into_bytes()
     };
-    [false, true].map(conversation).into()
+    let traffics = [
+        r#""Unreliable""#,
+        r#""Dcqcn""#,
+        r#"{"Windowed":4}"#,
+        r#"{"Checked":{"verb":"Write","packets":2}}"#,
+        r#"{"Checked":{"verb":"Read","packets":2}}"#,
+        r#"{"Checked":{"verb":"Send","packets":2}}"#,
+    ];
+    traffics.map(conversation).into()
 }

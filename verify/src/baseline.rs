@@ -10,7 +10,9 @@ const NOISE: f64 = 1.25;
 const TELLING: [&str; 6] =
     ["pauses", "marks", "lost_in_fabric", "switch_cnps", "trimmed", "reordered"];
 /// Measurements that depend on the switch, rather than on the hosts' timing.
-const STEADY: [&str; 9] = [
+const STEADY: [&str; 11] = [
+    "goodput_gbps",
+    "roce_share",
     "kmin_bytes",
     "kmax_bytes",
     "pmax",
@@ -46,10 +48,10 @@ fn of_check(
     now: &CheckReport,
     note: &mut impl FnMut(String, String, String),
 ) {
-    note(now.name.clone(), before.verdict.to_string(), now.verdict.to_string());
+    note(now.title(), before.verdict.to_string(), now.verdict.to_string());
     for (name, value) in &now.numbers {
         if let Some(old) = before.numbers.get(name).filter(|old| differs(name, old, value)) {
-            note(format!("{} {name}", now.name), text(old), text(value));
+            note(format!("{} {name}", now.title()), text(old), text(value));
         }
     }
 }
@@ -81,6 +83,12 @@ impl Report {
         }
     }
 
+    /// The host whose port a check tested, unless that is the run's own receiver.
+    fn receiver_of<'a>(&self, check: &'a CheckReport) -> Option<&'a String> {
+        let own = self.hosts.last().map(|host| &host.info.name);
+        check.receiver.as_ref().filter(|receiver| Some(*receiver) != own)
+    }
+
     /// Notes how it differs from an earlier run: in its plan, its hosts, and the checks that both
     /// have.
     pub fn compare(&mut self, earlier: &Self) {
@@ -89,7 +97,9 @@ impl Report {
             changes.extend((before != now).then_some(Change { what, before, now }));
         };
         for now in &self.checks {
-            let before = earlier.checks.iter().find(|before| before.name == now.name);
+            let key = (&now.name, self.receiver_of(now));
+            let before =
+                earlier.checks.iter().find(|it| (&it.name, earlier.receiver_of(it)) == key);
             before.into_iter().for_each(|before| of_check(before, now, &mut note));
         }
         note("hosts".into(), earlier.hosts.len().to_string(), self.hosts.len().to_string());

@@ -11,10 +11,10 @@ use xroce_nic::wire::MAX_FRAME;
 use xroce_nic::wire::lldp::{App, Lldp, Selector};
 use xroce_nic::{Datapath, Nanos, PortConfig, Priorities, PriorityMap};
 
-use crate::trial::{Reading, Trial};
+use crate::trial::{Count, Reading, Trial};
 
 /// Changes with any type that crosses between them.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// An agent's first line. Its form never changes.
@@ -69,7 +69,8 @@ pub enum Request {
     /// Start at this reading of the agent's clock, and reply at the end.
     Run(Nanos),
     /// Wait until this many packets of each stream have come, or none has for this long.
-    Drain(Vec<u64>, Nanos),
+    /// The reply says what it has sent by then.
+    Drain(Vec<Count>, Nanos),
     Finish,
 }
 
@@ -83,7 +84,7 @@ pub enum Reply {
     /// One for each of its ends, in the order of the streams.
     Prepared(Vec<Offer>),
     /// The packets that it sent of each stream.
-    Sent(Vec<u64>),
+    Sent(Vec<Count>),
     Finished(Box<Reading>),
 }
 

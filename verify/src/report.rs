@@ -38,7 +38,7 @@ impl fmt::Display for Verdict {
     }
 }
 
-/// Where data packets ended. The last six add up to the first.
+/// Where data packets ended. The six from `received` on add up to `sent`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -57,6 +57,10 @@ pub struct Packets {
     pub lost_at_receiver: u64,
     /// Lost in the fabric or in a host: their counters cannot tell.
     pub lost_unplaced: u64,
+    /// Those of `received` that had a bad ICRC.
+    pub damaged: u64,
+    /// Copies that nobody had sent, beside all the others.
+    pub duplicated: u64,
 }
 
 impl Packets {
@@ -80,6 +84,8 @@ impl AddAssign for Packets {
         self.lost_in_fabric += more.lost_in_fabric;
         self.lost_at_receiver += more.lost_at_receiver;
         self.lost_unplaced += more.lost_unplaced;
+        self.damaged += more.damaged;
+        self.duplicated += more.duplicated;
     }
 }
 
@@ -142,6 +148,34 @@ pub struct Commands {
     pub nxos: Vec<String>,
 }
 
+/// A direction between two hosts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Way {
+    /// The host that sent.
+    pub from: String,
+    /// The host that was to receive.
+    pub to: String,
+    /// The UDP source ports that suffered, if others did not.
+    pub source_ports: Vec<u16>,
+}
+
+/// The trials that were run for one purpose.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TrialReport {
+    /// That purpose.
+    pub name: String,
+    /// The checks that rest on them.
+    pub checks: Vec<String>,
+    /// Whether they fill queues on purpose, so that a lossy one drops.
+    pub overload: bool,
+    /// Their packets.
+    pub packets: Packets,
+}
+
 /// One check's result.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -149,12 +183,17 @@ pub struct Commands {
 pub struct CheckReport {
     /// The check.
     pub name: String,
+    /// The host whose port it tested, if hosts took turns as the receiver.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receiver: Option<String>,
     /// Its conclusion.
     pub verdict: Verdict,
     /// What it saw.
     pub summary: String,
     /// For a FAIL, the faults that look like this from the hosts.
     pub causes: Vec<String>,
+    /// Unless it passed, where it saw that.
+    pub ways: Vec<Way>,
     /// What it measured. A name ends in its unit, unless it is a count or a ratio.
     pub numbers: Map<String, Value>,
     /// How to confirm it.
@@ -165,6 +204,16 @@ pub struct CheckReport {
     pub seconds: f64,
     /// What it measured, at length.
     pub plots: Vec<Plot>,
+}
+
+impl CheckReport {
+    /// Its name, with its receiver if hosts took turns.
+    pub fn title(&self) -> String {
+        match &self.receiver {
+            Some(receiver) => format!("{} at {receiver}", self.name),
+            None => self.name.clone(),
+        }
+    }
 }
 
 /// Something about a host, which is no fault of the switch.
@@ -237,6 +286,12 @@ pub struct Report {
     pub checks: Vec<CheckReport>,
     /// What is wrong with hosts.
     pub findings: Vec<Finding>,
+    /// What the verdict says nothing about, apart from the plan.
+    pub untested: Vec<String>,
+    /// The plan's keys that no check judged.
+    pub unjudged: Vec<String>,
+    /// Its trials, by their purpose.
+    pub trials: Vec<TrialReport>,
     /// All its packets.
     pub packets: Packets,
     /// How it differs from an earlier run, if it was [compared](Self::compare) with one.

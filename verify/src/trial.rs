@@ -24,8 +24,31 @@ pub const MAX_LENGTH: Nanos = 30_000_000_000;
 pub const NOT_ECT: u8 = 0;
 pub const ECT0: u8 = 2;
 pub const CE: u8 = 3;
+pub const ECN_NAMES: [&str; 4] = ["Not-ECT", "ECT(1)", "ECT(0)", "CE"];
 
-/// WRITEs from one host to another, on a QP of their own.
+/// An operation of RC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Verb {
+    Write,
+    Read,
+    Send,
+}
+
+/// What a stream sends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Traffic {
+    /// UC WRITEs, without any congestion control.
+    Unreliable,
+    /// RC WRITEs under DCQCN.
+    Dcqcn,
+    /// RC WRITEs without congestion control. All such streams between two hosts together have at
+    /// most this many packets in flight.
+    Windowed(u32),
+    /// RC messages of this many packets, one at a time, whose data is compared at the destination.
+    Checked { verb: Verb, packets: u8 },
+}
+
+/// Data from one host to another, on a QP of its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Stream {
     pub from: usize,
@@ -37,12 +60,11 @@ pub struct Stream {
     pub size: usize,
     pub start: Nanos,
     pub stop: Nanos,
-    /// The time from one packet to the next. 0 is as fast as the host can.
+    /// The time from one packet, or one checked message, to the next. 0 is as fast as the host can.
     pub gap: Nanos,
     /// It sends only this many packets in each period of this length.
     pub burst: Option<(u64, Nanos)>,
-    /// RC with DCQCN, rather than UC without any congestion control.
-    pub dcqcn: bool,
+    pub traffic: Traffic,
     pub flow_label: Option<u32>,
     pub hop_limit: u8,
     /// An SRv6 path.
@@ -65,7 +87,7 @@ impl Stream {
             stop: NEVER,
             gap: 0,
             burst: None,
-            dcqcn: false,
+            traffic: Traffic::Unreliable,
             flow_label: None,
             hop_limit: HOP_LIMIT,
             route: None,
@@ -78,6 +100,27 @@ impl Stream {
         (size + 74 + Rate::FRAME_OVERHEAD) as u64
     }
 
+    /// Its source and its destination.
+    pub fn ends(&self) -> [usize; 2] {
+        [self.from, self.to]
+    }
+
+    /// The host that posts its messages. A READ's data flows toward that host.
+    pub fn requester(&self) -> usize {
+        match self.traffic {
+            Traffic::Checked { verb: Verb::Read, .. } => self.to,
+            _ => self.from,
+        }
+    }
+
+    /// The length of each of its messages if they are checked, and else 0.
+    pub fn checked_bytes(&self) -> usize {
+        match self.traffic {
+            Traffic::Checked { packets, .. } => self.size.saturating_mul(packets.into()),
+            _ => 0,
+        }
+    }
+
     /// Whether its packets have hops enough to get there.
     pub fn is_to_arrive(&self) -> bool {
         self.hop_limit == HOP_LIMIT
@@ -85,7 +128,11 @@ impl Stream {
 
     /// The same at a rate in bits a second.
     pub fn at(self, bps: f64) -> Self {
-        Self { gap: Rate::from_bps(bps).time_for(Self::wire_bytes(self.size)), ..self }
+        let packets = match self.traffic {
+            Traffic::Checked { packets, .. } => packets.into(),
+            _ => 1,
+        };
+        Self { gap: Rate::from_bps(bps).time_for(packets * Self::wire_bytes(self.size)), ..self }
     }
 }
 
@@ -122,6 +169,37 @@ impl Trial {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sample(pub u32, pub Time, pub u64, pub bool);
 
+/// The first few different traffic classes and PCPs that packets had.
+pub type Classes = Vec<(u8, Option<u8>)>;
+
+/// The packets that go against a stream's data: its ACKs and NAKs, or its READ requests.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Replies {
+    pub packets: u64,
+    /// Those of them that had a bad ICRC.
+    pub damaged: u64,
+    pub classes: Classes,
+}
+
+/// What became of a stream's messages, at one end.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Messages {
+    pub posted: u64,
+    pub completed: u64,
+    /// The least time that a checked message took to complete.
+    pub quickest: Option<Nanos>,
+    /// Those whose data was compared, and those of them whose data was wrong.
+    pub checked: u64,
+    pub wrong: u64,
+}
+
+/// How many packets of a stream an end has sent, or is to wait for.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Count {
+    pub data: u64,
+    pub replies: u64,
+}
+
 /// What one end saw of a stream.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
@@ -129,17 +207,23 @@ pub struct Tally {
     pub packets: u64,
     pub bytes: u64,
     pub marked: u64,
-    /// Those that a later one had overtaken.
+    /// Those that a later one had overtaken, and those whose PSN had been seen before.
     pub reordered: u64,
+    pub repeated: u64,
+    /// Those that had a bad ICRC.
+    pub damaged: u64,
+    pub replies: Replies,
+    pub messages: Messages,
+    /// The UDP source port of its packets, either way.
+    pub source_port: u16,
     /// Packets that lacked their end, by DSCP, and the longest of their frames.
     pub trimmed: BTreeMap<u8, u64>,
     pub trimmed_length: usize,
-    /// The first few different traffic classes and PCPs that arrived.
-    pub classes: Vec<(u8, Option<u8>)>,
+    pub classes: Classes,
     pub hop_limit: u8,
     pub first: Time,
     pub last: Time,
-    /// The bits on the wire in each interval.
+    /// The bits on the wire in each interval. A packet that arrives again does not count again.
     pub bins: Vec<u64>,
     pub samples: Vec<Sample>,
     /// The receiver's own CNPs as they left or arrived, and their times if the stream is sampled.
@@ -214,6 +298,8 @@ pub struct Held {
 pub struct Reading {
     /// By the index of each stream that it has an end of.
     pub tallies: BTreeMap<usize, Tally>,
+    /// The frames that came with a bad ICRC, by the host that had sent them.
+    pub damaged: BTreeMap<usize, u64>,
     /// The frames that it lost itself, or never sent.
     pub tx_dropped: u64,
     pub rx_dropped: u64,

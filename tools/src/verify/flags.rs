@@ -27,6 +27,10 @@ fn checks_help() -> String {
     )
 }
 
+fn check_named(name: &str) -> Result<Check, Usage> {
+    name.parse().map_err(|known| Usage::of(format!("there is no check {name:?}: {known}")))
+}
+
 fn trial_length(text: &str) -> Result<Nanos, String> {
     let length = parse_time(text).map_err(|error| error.to_string())?;
     Some(length)
@@ -47,6 +51,12 @@ pub struct Flags {
     /// Only these checks; `all` adds pfc-watchdog to the usual ones
     #[arg(long = "check", value_name = "NAME,...", value_delimiter = ',')]
     checks: Vec<String>,
+    /// Leave these checks out
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    skip: Vec<String>,
+    /// Let each host take a turn as the receiver, so that every port is tested
+    #[arg(long)]
+    rotate: bool,
     /// Never send pause frames
     #[arg(long)]
     no_pause: bool,
@@ -209,15 +219,22 @@ impl Flags {
     pub fn options(&self) -> Result<Options, Usage> {
         let mut options = Options::default();
         for name in &self.checks {
-            match name.trim().eq_ignore_ascii_case("all") {
-                true => options.all = true,
-                false => {
-                    options.named.push(name.parse().map_err(|known| {
-                        Usage::of(format!("there is no check {name:?}: {known}"))
-                    })?)
-                }
+            if name.trim().eq_ignore_ascii_case("all") {
+                options.all = true;
+            } else {
+                options.named.push(check_named(name)?);
             }
         }
+        for name in &self.skip {
+            let check = check_named(name)?;
+            if options.named.contains(&check) {
+                return Err(Usage::of(format!(
+                    "both --check and --skip name {check}: leave it out of one of them"
+                )));
+            }
+            options.skipped.push(check);
+        }
+        options.rotate = self.rotate;
         options.trial = self.trial.unwrap_or(options.trial);
         (options.may_pause, options.ipv6, options.capture) =
             (!self.no_pause, self.ipv6, self.bundle.is_some());

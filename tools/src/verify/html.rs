@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use xroce_verify::Check;
-use xroce_verify::report::{CheckReport, Plot, Report, Verdict};
+use xroce_verify::report::{CheckReport, Plot, Report, TrialReport, Verdict};
 
 use super::words;
 use crate::html::{self, HEAD, escaped, note, table};
@@ -26,12 +26,53 @@ fn figures<'a>(page: &mut String, plots: impl Iterator<Item = &'a Plot>) -> Resu
     html::figures(page, "plots", plots.map(chart))
 }
 
-fn section(page: &mut String, check: &CheckReport) -> Result<()> {
-    let (name, meaning) = (&check.name, check.name.parse().map_or("", Check::meaning));
+/// The anchor of a check's section. Those of later receivers get that host's number.
+fn anchor(report: &Report, check: &CheckReport) -> String {
+    let senders = report.hosts.split_last().map_or(&[][..], |(_, senders)| senders);
+    match senders.iter().position(|host| Some(&host.info.name) == check.receiver.as_ref()) {
+        Some(index) => format!("{}-{}", check.name, index + 1),
+        None => check.name.clone(),
+    }
+}
+
+fn packets_table(trials: &[TrialReport]) -> String {
+    let row = |trial: &TrialReport| {
+        let packets = trial.packets;
+        let load = if trial.overload { " (overloads on purpose)" } else { "" };
+        [
+            format!("{}{load}", trial.name),
+            trial.checks.join(", "),
+            packets.sent.to_string(),
+            packets.received.to_string(),
+            packets.trimmed.to_string(),
+            packets.lost_at_sender.to_string(),
+            packets.lost_in_fabric.to_string(),
+            packets.lost_at_receiver.to_string(),
+            packets.lost_unplaced.to_string(),
+        ]
+    };
+    let titles = [
+        "trial",
+        "used by",
+        "sent",
+        "received",
+        "trimmed",
+        "lost at senders",
+        "lost in the fabric",
+        "lost at receivers",
+        "lost, place unknown",
+    ];
+    table(titles, trials.iter().filter(|trial| trial.packets.sent > 0).map(row))
+}
+
+fn section(page: &mut String, report: &Report, check: &CheckReport) -> Result<()> {
     writeln!(
         page,
-        "<h2 id=\"{name}\">{name}{}</h2>\n<p class=\"soft\">{meaning}.</p>",
-        badge(check.verdict)
+        "<h2 id=\"{}\">{}{}</h2>\n<p class=\"soft\">{}.</p>",
+        anchor(report, check),
+        escaped(&check.title()),
+        badge(check.verdict),
+        check.name.parse().map_or("", Check::meaning)
     )?;
     writeln!(page, "<p>{}</p>", escaped(&check.summary))?;
     let title =
@@ -62,27 +103,19 @@ pub fn render(report: &Report) -> Result<String> {
             .to_string()
     };
     let when = report.started.map_or("simulated".into(), time);
-    writeln!(
-        page,
-        "<p>{}. {}</p>\n<p class=\"soft\">xroce {}, {when}</p>",
-        words::tally(report),
-        words::setting(report),
-        report.xroce
-    )?;
+    let limits = escaped(&words::limits(report).join(" "));
+    writeln!(page, "<p id=\"headline\">{}. <b>{limits}</b></p>", words::tally(report))?;
+    let setting = words::setting(report);
+    writeln!(page, "<p class=\"soft\">{setting} xroce {}, {when}</p>", report.xroce)?;
     page += &note("causes", "The run ended early", report.error.clone());
     page += "<table class=\"checks\">\n";
-    for CheckReport { name, verdict, summary, .. } in &report.checks {
-        let link = if *verdict == Verdict::Skipped {
-            name.clone()
-        } else {
-            format!("<a href=\"#{name}\">{name}</a>")
-        };
-        writeln!(
-            page,
-            "<tr><td>{}</td><td>{link}</td><td>{}</td></tr>",
-            badge(*verdict),
-            escaped(summary)
-        )?;
+    for check in &report.checks {
+        let mut title = escaped(&check.title());
+        if check.verdict != Verdict::Skipped {
+            title = format!("<a href=\"#{}\">{title}</a>", anchor(report, check));
+        }
+        let (badge, summary) = (badge(check.verdict), escaped(&check.summary));
+        writeln!(page, "<tr><td>{badge}</td><td>{title}</td><td>{summary}</td></tr>")?;
     }
     page += "</table>\n";
     page += &note(
@@ -93,7 +126,8 @@ pub fn render(report: &Report) -> Result<String> {
     let headlines = report
         .checks
         .iter()
-        .filter(|check| ["ecn-curve", "pfc-lossless", "fairness"].contains(&&*check.name));
+        .filter(|check| ["ecn-curve", "pfc-lossless", "fairness"].contains(&&*check.name))
+        .filter(|check| anchor(report, check) == check.name);
     if headlines.clone().count() > 1 {
         figures(
             &mut page,
@@ -115,39 +149,11 @@ pub fn render(report: &Report) -> Result<String> {
         .checks
         .iter()
         .filter(|check| check.verdict != Verdict::Skipped)
-        .try_for_each(|check| section(&mut page, check))?;
+        .try_for_each(|check| section(&mut page, report, check))?;
     page += "<h2>Hosts</h2>\n";
     page += &table(words::HOST_TITLES, report.hosts.iter().map(words::host_cells));
     writeln!(page, "<h2>Packets</h2>\n<p>{}</p>", words::all_packets(report))?;
-    let rows = report.checks.iter().filter(|check| check.packets.sent > 0).map(
-        |CheckReport { name, packets: it, .. }| {
-            let counts = [
-                it.sent,
-                it.received,
-                it.trimmed,
-                it.lost_at_sender,
-                it.lost_in_fabric,
-                it.lost_at_receiver,
-                it.lost_unplaced,
-            ];
-            std::array::from_fn::<_, 8, _>(|column| {
-                column.checked_sub(1).map_or(name.clone(), |nth| counts[nth].to_string())
-            })
-        },
-    );
-    page += &table(
-        [
-            "check",
-            "sent",
-            "received",
-            "trimmed",
-            "lost at senders",
-            "lost in the fabric",
-            "lost at receivers",
-            "lost, place unknown",
-        ],
-        rows,
-    );
+    page += &packets_table(&report.trials);
     writeln!(page, "<h2>Plan</h2>\n<pre>{}</pre>\n</html>", escaped(&report.plan))?;
     Ok(page)
 }

@@ -20,7 +20,7 @@ fn case(check: &CheckReport) -> String {
         [check.summary.clone()].into_iter().chain(numbers).chain(commands).collect();
     format!(
         "    <testcase classname=\"xroce.verify\" name=\"{}\" time=\"{:.3}\">{outcome}\n      <system-out>{}</system-out>\n    </testcase>\n",
-        check.name,
+        escaped(&check.title()),
         check.seconds,
         escaped(&output.join("\n"))
     )
@@ -38,7 +38,8 @@ pub fn render(report: &Report) -> String {
         .findings
         .iter()
         .map(|it| format!("{}: {}", it.host, it.text))
-        .chain(report.error.clone());
+        .chain(report.error.clone())
+        .chain(words::limits(report));
     format!(
         "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites {counts}>\n  <testsuite {counts}>\n{}    <system-err>{}</system-err>\n  </testsuite>\n</testsuites>\n",
         report.checks.iter().map(case).collect::<String>(),

@@ -101,7 +101,15 @@ pub fn render(report: &Report, style: Style) -> String {
     let paragraph = |text: &str| format!(" {}", style.wrapped(text, 1));
     let mut lines =
         vec![hosts.to_string(), String::new(), paragraph(&words::setting(report)), String::new()];
-    report.checks.iter().for_each(|check| style.check(check, &mut lines));
+    let mut receiver = None;
+    for check in &report.checks {
+        if let Some(host) = check.receiver.as_ref().filter(|host| receiver != Some(*host)) {
+            let gap = if receiver.is_some() { "\n" } else { "" };
+            lines.push(format!("{gap} With {} as the receiver:", plain(host)));
+            receiver = Some(host);
+        }
+        style.check(check, &mut lines);
+    }
     if !report.findings.is_empty() {
         lines.push("\n About the hosts, not the switch:".into());
         lines.extend(
@@ -123,6 +131,10 @@ pub fn render(report: &Report, style: Style) -> String {
         });
     }
     lines.extend([String::new(), paragraph(&words::all_packets(report))]);
-    lines.push(format!(" {}: {}", style.verdict(report.verdict, 0), words::tally(report)));
+    let mut headline = vec![words::tally(report) + "."];
+    headline.extend(words::limits(report));
+    let indent = format!(" {}: ", report.verdict).len();
+    let headline = style.wrapped(&headline.join(" "), indent);
+    lines.push(format!(" {}: {headline}", style.verdict(report.verdict, 0)));
     lines.join("\n")
 }

@@ -7,8 +7,19 @@ use xroce_verify::report::{HostReport, Packets, Report, Verdict};
 
 use crate::html::plain;
 
-/// A number's name without its unit, and its value with that.
+/// How the names of numbers begin that are shares of a whole.
+const SHARES: [&str; 5] =
+    ["pmax", "roce_share", "victim_share", "bystander_held", "loss_sensitivity"];
+
+/// A number's name without its unit, and its value with that. It is as precise as a summary has it.
 pub fn number(name: &str, value: &Value) -> (String, String) {
+    let rounded = |factor: f64| format!("{:.2e}", factor * value.as_f64()?).parse::<f64>().ok();
+    if let Some(percent) = rounded(100.0).filter(|_| SHARES.iter().any(|it| name.starts_with(it))) {
+        return (name.replace('_', " "), format!("{percent}%"));
+    }
+    if let Some(index) = value.as_f64().filter(|_| name.starts_with("jain")) {
+        return (name.replace('_', " ").replace("jain", "Jain's index"), format!("{index:.3}"));
+    }
     let with_unit = |(stem, unit): (&str, &str)| {
         let value: f64 = format!("{:.3e}", value.as_f64()?).parse().ok()?;
         let shown = match unit {
@@ -77,25 +88,27 @@ pub fn packets(packets: &Packets) -> String {
         0 => String::new(),
         count => format!(", {count} where the hosts' counters cannot tell"),
     };
-    format!(
+    let mut text = format!(
         "{sent} packets sent, {received} received{trimmed}; lost {lost_at_sender} at senders, {lost_in_fabric} in the fabric, {lost_at_receiver} at receivers{unplaced}"
-    )
+    );
+    for (count, harm) in [(packets.damaged, "had a bad ICRC"), (packets.duplicated, "came twice")] {
+        if count > 0 {
+            text += &format!("; {count} {harm}");
+        }
+    }
+    text
 }
 
 /// The same for a run, in which some loss is meant.
 pub fn all_packets(report: &Report) -> String {
-    let overflows =
-        |name: &str| ["classification", "cnp", "pfc-watchdog", "trimming"].contains(&name);
-    let meant: u64 = report
-        .checks
-        .iter()
-        .filter(|check| overflows(&check.name))
-        .map(|check| check.packets.lost_in_fabric)
-        .sum();
-    let note = if meant > 0 {
-        format!(" Of the fabric's, {meant} were in checks that overflow lossy queues on purpose.")
-    } else {
-        String::new()
+    let overloads = report.trials.iter().filter(|trial| trial.overload);
+    let meant: u64 = overloads.map(|trial| trial.packets.lost_in_fabric).sum();
+    let note = match meant {
+        0 => String::new(),
+        _ if meant == report.packets.lost_in_fabric => {
+            " All of the fabric's were in trials that overload it on purpose.".into()
+        }
+        _ => format!(" Of the fabric's, {meant} were in trials that overload it on purpose."),
     };
     format!("{}.{note}", packets(&report.packets))
 }
@@ -123,4 +136,16 @@ pub fn tally(report: &Report) -> String {
         report.seconds,
         if report.started.is_none() { " of virtual time" } else { "" }
     )
+}
+
+/// The sentences that go with a verdict, on what it does not cover.
+pub fn limits(report: &Report) -> Vec<String> {
+    let mut sentences = Vec::new();
+    if !report.untested.is_empty() {
+        sentences.push(format!("Not tested: {}.", report.untested.join("; ")));
+    }
+    if !report.unjudged.is_empty() {
+        sentences.push(format!("In the plan, but not judged: {}.", report.unjudged.join(", ")));
+    }
+    sentences
 }

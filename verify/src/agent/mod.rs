@@ -1,7 +1,9 @@
 //! What runs on each host, as a step function: it carries out trials, and judges nothing.
 
+mod end;
 mod flows;
 mod hold;
+mod seen;
 mod tap;
 #[cfg(test)]
 mod tests;
@@ -14,7 +16,7 @@ use xroce_nic::wire::{ROCE_PORT, UsidPath};
 use xroce_nic::{Audit, Counter, Counters, Engine, NEVER, Nanos, Path, PortId};
 
 use crate::protocol::{Advertisement, Offer, Reply, Request, Setting};
-use crate::trial::{MAX_LENGTH, Pauses, Reading, Time, Trial};
+use crate::trial::{Count, MAX_LENGTH, Pauses, Reading, Time, Trial};
 use flows::Flows;
 use hold::Holder;
 use tap::{Tap, Tapped};
@@ -55,7 +57,7 @@ pub trait Host {
 /// What a request waits for.
 enum Wait {
     End,
-    Packets { expected: Vec<u64>, patience: Nanos, since: Time },
+    Packets { expected: Vec<Count>, patience: Nanos, since: Time },
 }
 
 /// What a host had counted when a trial was prepared.
@@ -256,26 +258,19 @@ impl Run {
     /// The reply, once `wait` is over, and else when it may be.
     fn conclude(&self, wait: &Wait, now: Nanos) -> (Option<Reply>, Nanos) {
         let (time, start) = (self.time(now), self.start.unwrap_or(now));
-        let streams = self.trial.streams.iter().enumerate();
         let end = match wait {
             Wait::End => self.trial.length as Time,
             Wait::Packets { expected, patience, since } => {
-                let mut ours =
-                    streams.clone().zip(expected).filter(|((_, it), _)| it.to == self.setting.me);
-                let whole = ours.all(|((index, _), expected)| self.tap.count(index) >= *expected);
+                let whole = self.tap.has_received(expected);
                 // Whoever sends without end is no reason to wait without end.
                 let quiet = self.tap.last_arrival.clamp(*since, since + MAX_LENGTH as Time);
                 if whole { time } else { quiet + *patience as Time }
             }
         };
-        match wait {
-            _ if time < end => (None, start.saturating_add_signed(end)),
-            Wait::End => (
-                Some(Reply::Sent(streams.map(|(index, _)| self.tap.count(index)).collect())),
-                NEVER,
-            ),
-            Wait::Packets { .. } => (Some(Reply::Done), NEVER),
+        if time < end {
+            return (None, start.saturating_add_signed(end));
         }
+        (Some(Reply::Sent(self.tap.sent())), NEVER)
     }
 
     fn finish(mut self, host: &mut impl Host) -> Reading {
@@ -288,6 +283,9 @@ impl Run {
         let risen = Counter::ALL.iter().copied().filter(|counter| rise(*counter) > 0);
         let mut audit = host.audit();
         audit.resets = audit.resets.saturating_sub(self.before.resets);
+        for (index, messages) in self.flows.messages() {
+            self.tap.tally(index).messages = messages;
+        }
         self.flows.destroy(host.split().0);
         Reading {
             tx_dropped: rise(Counter::HostTxDropped)

@@ -5,11 +5,13 @@ use std::net::IpAddr;
 
 use xroce_nic::link::{Fill, Link, Stamp};
 use xroce_nic::wire::{Datagram, Frame, Network, Opcode, Pause, ROCE_PORT, Verb};
-use xroce_nic::{Counters, Gid, Nanos, Psn, Qpn, Rate};
+use xroce_nic::{Counters, Gid, Nanos, Qpn, Rate};
 
 use super::flows::first_psn;
+use super::seen::{Order, SeenPsns};
 use crate::protocol::Setting;
-use crate::trial::{BINS, HOP_LIMIT, MAX_SAMPLES, Reading, Sample, Tally, Time, Trial};
+use crate::trial::{BINS, Classes, Count, HOP_LIMIT, MAX_SAMPLES, Reading, Sample, Tally};
+use crate::trial::{Time, Traffic, Trial};
 
 /// A trial's capture has this many of its first frames, and as many marks, pauses and CNPs.
 const CAPTURED: usize = 48;
@@ -17,19 +19,42 @@ const SNAP_LENGTH: usize = 160;
 /// No path has more hops.
 const MAX_HOPS: u8 = 30;
 
-#[derive(Clone, Copy, Default)]
 struct Watch {
+    /// Whether this host is the stream's source, and whether its destination.
     sends: bool,
+    receives: bool,
     sampled: bool,
-    source_port: u16,
-    /// The PSN after the highest so far.
-    expected: Psn,
+    /// Whether its source may send a packet again.
+    is_reliable: bool,
+    /// Set once the stream is connected.
+    seen: Option<Box<SeenPsns>>,
+}
+
+/// A RoCE frame of one of the trial's streams.
+struct Sighting<'a> {
+    time: Time,
+    datagram: Datagram<'a>,
+    len: usize,
+    is_damaged: bool,
+}
+
+fn is_trimmed(datagram: &Datagram<'_>) -> bool {
+    !datagram.is_whole() || datagram.is_shortened()
+}
+
+fn note_class(classes: &mut Classes, network: &Network) {
+    let class = network.class();
+    if classes.len() < 8 && !classes.contains(&(class.traffic_class, class.pcp)) {
+        classes.push((class.traffic_class, class.pcp));
+    }
 }
 
 #[derive(Default)]
 pub struct Tap {
     pub reading: Reading,
     watches: Vec<Watch>,
+    /// Every host's address.
+    hosts: Vec<Gid>,
     /// The stream of each of its own QPs, and of each of its peers'.
     own: BTreeMap<u32, usize>,
     peers: BTreeMap<(u32, [u8; 16]), usize>,
@@ -48,11 +73,14 @@ impl Tap {
     pub fn new(trial: &Trial, setting: &Setting) -> Self {
         let watches = trial.streams.iter().map(|stream| Watch {
             sends: stream.from == setting.me,
+            receives: stream.to == setting.me,
             sampled: stream.sampled,
-            ..Watch::default()
+            is_reliable: stream.traffic != Traffic::Unreliable,
+            seen: None,
         });
         Self {
             watches: watches.collect(),
+            hosts: setting.addresses.iter().copied().map(Gid::from).collect(),
             length: trial.length,
             stamps: (trial.stamped == Some(setting.me)).then_some(None),
             room: [if setting.capture { CAPTURED } else { 0 }; 2],
@@ -65,24 +93,50 @@ impl Tap {
         self.own.insert(own.get(), index);
         self.peers.insert((peer, network.destination.0), index);
         let watch = &mut self.watches[index];
-        watch.source_port = network.source_port;
-        watch.expected = first_psn(if watch.sends { Qpn::new(peer) } else { own });
-        self.tally(index).bins = vec![0; BINS];
+        let first = first_psn(if watch.sends { Qpn::new(peer) } else { own });
+        watch.seen = Some(SeenPsns::new(first).into());
+        let tally = self.tally(index);
+        tally.source_port = network.source_port;
+        tally.bins = vec![0; BINS];
     }
 
     pub fn tally(&mut self, index: usize) -> &mut Tally {
         self.reading.tallies.entry(index).or_default()
     }
 
-    /// The packets of a stream that have left or arrived.
-    pub fn count(&self, index: usize) -> u64 {
-        self.reading.tallies.get(&index).map_or(0, |tally| tally.packets + tally.all_trimmed())
+    /// The packets of a stream that have passed this end, in either direction.
+    fn count(&self, index: usize) -> Count {
+        let Some(tally) = self.reading.tallies.get(&index) else { return Count::default() };
+        let duplicates = if self.watches[index].is_reliable { 0 } else { tally.repeated };
+        let data = tally.packets + tally.all_trimmed() - duplicates;
+        Count { data, replies: tally.replies.packets }
+    }
+
+    /// What this host has sent of each stream.
+    pub fn sent(&self) -> Vec<Count> {
+        let own_part = |(index, watch): (usize, &Watch)| match watch.sends {
+            true => Count { replies: 0, ..self.count(index) },
+            false => Count { data: 0, ..self.count(index) },
+        };
+        self.watches.iter().enumerate().map(own_part).collect()
+    }
+
+    /// Whether all has come that is `expected` of each stream at this host.
+    pub fn has_received(&self, expected: &[Count]) -> bool {
+        self.watches.iter().zip(expected).enumerate().all(|(index, (watch, expected))| {
+            let lacks_data = watch.receives && self.count(index).data < expected.data;
+            let lacks_replies = watch.sends && self.count(index).replies < expected.replies;
+            !lacks_data && !lacks_replies
+        })
     }
 
     pub fn expired(&mut self, router: IpAddr, port: u16) {
-        if let Some(index) = self.watches.iter().position(|it| it.sends && it.source_port == port) {
-            let routers = &mut self.tally(index).routers;
-            routers.extend((routers.len() < 16).then_some(router));
+        let mut tallies = self.reading.tallies.iter_mut();
+        let own = tallies.find(|(index, it)| self.watches[**index].sends && it.source_port == port);
+        if let Some((_, tally)) = own
+            && tally.routers.len() < 16
+        {
+            tally.routers.push(router);
         }
     }
 
@@ -106,50 +160,80 @@ impl Tap {
             return self.capture(time, frame, true);
         }
         let Ok(datagram) = Datagram::parse_head(frame, ROCE_PORT) else { return };
-        let (qp, Gid(destination)) = (datagram.bth.dest_qp().get(), datagram.network.destination);
+        let network = &datagram.network;
+        let is_damaged = !leaving && !is_trimmed(&datagram) && !datagram.icrc_ok();
+        // The damage may be in the QP's number, so this goes by the address.
+        if is_damaged && let Some(host) = self.hosts.iter().position(|it| *it == network.source) {
+            *self.reading.damaged.entry(host).or_default() += 1;
+        }
+        let (qp, Gid(destination)) = (datagram.bth.dest_qp().get(), network.destination);
         let index = if leaving { self.peers.get(&(qp, destination)) } else { self.own.get(&qp) };
         let Some(&index) = index else { return };
         let is_cnp =
             Opcode::from_code(datagram.bth.opcode()).is_some_and(|it| it.verb == Verb::Cnp);
-        self.capture(time, frame, is_cnp || datagram.network.congestion_experienced());
-        if self.watches[index].sends == leaving && !is_cnp {
-            self.see_data(time, index, (&datagram, frame.len()));
-        } else if is_cnp {
-            let (sampled, tally) = (self.watches[index].sampled, self.tally(index));
-            if (HOP_LIMIT - MAX_HOPS..=HOP_LIMIT).contains(&datagram.network.hop_limit) {
-                tally.cnps += 1;
-                tally
-                    .cnp_times
-                    .extend((sampled && tally.cnp_times.len() < MAX_SAMPLES).then_some(time));
-            } else {
-                tally.switch_cnps += 1;
-            }
+        self.capture(time, frame, is_cnp || is_damaged || network.congestion_experienced());
+        let sighting = Sighting { time, datagram, len: frame.len(), is_damaged };
+        if is_cnp {
+            self.see_cnp(index, &sighting);
+        } else if self.watches[index].sends == leaving {
+            self.see_data(index, &sighting);
+        } else {
+            self.see_reply(index, &sighting);
         }
     }
 
-    fn see_data(&mut self, time: Time, index: usize, (datagram, len): (&Datagram<'_>, usize)) {
-        let (watch, network, psn) =
-            (&mut self.watches[index], &datagram.network, datagram.bth.psn());
+    fn see_cnp(&mut self, index: usize, sighting: &Sighting<'_>) {
+        let (sampled, tally) = (self.watches[index].sampled, self.tally(index));
+        if !(HOP_LIMIT - MAX_HOPS..=HOP_LIMIT).contains(&sighting.datagram.network.hop_limit) {
+            tally.switch_cnps += 1;
+            return;
+        }
+        tally.cnps += 1;
+        if sampled && tally.cnp_times.len() < MAX_SAMPLES {
+            tally.cnp_times.push(sighting.time);
+        }
+    }
+
+    fn see_reply(&mut self, index: usize, sighting: &Sighting<'_>) {
+        if self.watches[index].sends {
+            self.last_arrival = sighting.time;
+        }
+        let replies = &mut self.tally(index).replies;
+        replies.packets += 1;
+        replies.damaged += u64::from(sighting.is_damaged);
+        note_class(&mut replies.classes, &sighting.datagram.network);
+    }
+
+    fn see_data(&mut self, index: usize, sighting: &Sighting<'_>) {
+        let Sighting { time, ref datagram, len, is_damaged } = *sighting;
+        let (watch, network) = (&mut self.watches[index], &datagram.network);
         let tally = self.reading.tallies.entry(index).or_default();
         if !watch.sends {
-            (self.arrivals, self.last_arrival) = (self.arrivals + 1, time);
+            self.arrivals += 1;
+            self.last_arrival = time;
         }
-        if !datagram.is_whole() || datagram.is_shortened() {
+        if is_trimmed(datagram) {
             *tally.trimmed.entry(network.traffic_class >> 2).or_default() += 1;
             tally.trimmed_length = tally.trimmed_length.max(len);
             return;
         }
-        let (marked, class) = (network.congestion_experienced(), network.class());
-        tally.first = if tally.packets == 0 { time } else { tally.first };
-        (tally.packets, tally.bytes) = (tally.packets + 1, tally.bytes + len as u64);
-        (tally.last, tally.hop_limit) = (time, network.hop_limit);
-        tally.marked += u64::from(marked);
-        match psn.since(watch.expected) {
-            ..0 => tally.reordered += 1,
-            _ => watch.expected = psn.plus(1),
+        if tally.packets == 0 {
+            tally.first = time;
         }
-        if tally.classes.len() < 8 && !tally.classes.contains(&(class.traffic_class, class.pcp)) {
-            tally.classes.push((class.traffic_class, class.pcp));
+        tally.last = time;
+        tally.packets += 1;
+        tally.bytes += len as u64;
+        tally.hop_limit = network.hop_limit;
+        let (psn, marked) = (datagram.bth.psn(), network.congestion_experienced());
+        tally.marked += u64::from(marked);
+        tally.damaged += u64::from(is_damaged);
+        note_class(&mut tally.classes, network);
+        // A damaged packet's PSN cannot be trusted.
+        let order = watch.seen.as_mut().filter(|_| !is_damaged).map(|seen| seen.note(psn));
+        tally.reordered += u64::from(order == Some(Order::Late));
+        tally.repeated += u64::from(order == Some(Order::Repeated));
+        if order == Some(Order::Repeated) && !watch.sends {
+            return;
         }
         if let Some(bin) = tally.bins.get_mut(time.max(0) as usize * BINS / self.length as usize) {
             *bin += 8 * (len + Rate::FRAME_OVERHEAD) as u64;

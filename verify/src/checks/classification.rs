@@ -3,29 +3,20 @@
 use std::rc::Rc;
 
 use anyhow::Result;
-use xroce_nic::{Priorities, PriorityMap};
 
 use super::{Judgement, fail, pass, ranges, unsure};
 use crate::report::Plot;
-use crate::session::{Method, Seen, Session};
+use crate::session::{Load, Method, Purpose, Seen, Session};
 use crate::trial::Trial;
 
-/// Whether the plan has a DSCP lossless, and whether marked, as far as it says.
-fn expected(session: &Session<'_>, dscp: u8) -> (Option<bool>, Option<bool>) {
-    let (plan, priority) = (session.plan, session.roce.priority_of(dscp));
-    let of = |priorities: Option<Priorities>| match &plan.map {
-        _ if dscp == session.roce.dscp => Some(priorities.is_none_or(|it| it.has(priority))),
-        Some(PriorityMap::Dscp(_)) => priorities.map(|it| it.has(priority)),
-        _ => None,
-    };
-    (of(plan.pfc), of(plan.ecn.priorities))
-}
+const EACH_DSCP: Purpose = Purpose::new("overload in each DSCP", Load::Overload);
 
 /// A sender that might not show the pauses that the plan has for a DSCP, if there is one. RoCE's own
 /// DSCP is judged in any case, since nothing passes without it.
 fn unfit_sender(session: &Session<'_>, dscp: u8) -> Option<usize> {
     let priority = session.roce.priority_of(dscp);
-    let is_due = expected(session, dscp).0 == Some(true) && priority != session.roce.priority;
+    let is_due =
+        session.is_planned_lossless(dscp) == Some(true) && priority != session.roce.priority;
     session.senders().find(|sender| is_due && !session.info(*sender).shows_pauses_on(priority))
 }
 
@@ -48,7 +39,7 @@ fn unproven(session: &mut Session<'_>, seen: &[Seen]) -> Option<String> {
     let is_unproven = |it: &Seen| {
         let priority = session.roce.priority_of(it.dscp);
         let is_uncounted = |sender| session.info(sender).uncounted.contains(&priority);
-        let is_planned_lossy = expected(session, it.dscp).0 == Some(false);
+        let is_planned_lossy = session.is_planned_lossless(it.dscp) == Some(false);
         is_planned_lossy && !it.lossless && session.senders().all(is_uncounted)
     };
     let dscps = dscps(seen, is_unproven)?;
@@ -58,26 +49,32 @@ fn unproven(session: &mut Session<'_>, seen: &[Seen]) -> Option<String> {
 
 fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> {
     // A missing pause is a fault only where one is due, so only there is it worth a full trial.
-    let hasty = expected(session, dscp).0 != Some(true);
+    let hasty = session.is_planned_lossless(dscp) != Some(true);
     let length = if dscp == session.roce.dscp { session.span } else { session.span / 4 };
-    let outcome = session.run(Trial { hasty, ..session.overload(dscp, length, method) })?;
+    let trial = Trial { hasty, ..session.overload(dscp, length, method) };
+    let outcome = session.run_for(EACH_DSCP, trial)?;
     let (pauses, pressed) = (outcome.pauses(), session.is_pressed(&outcome, outcome.all()));
     let lossless = pauses.total() > 0;
-    let (packets, marks) = (outcome.packets(outcome.all()), outcome.marked(outcome.all()));
+    let (packets, marks) = (outcome.packets(outcome.all()), outcome.marked(session.witnesses()?));
+    let is_dead = outcome.all().any(|stream| outcome.got(stream).packets == 0)
+        && session.fit_classes()?.contains(&dscp);
     let shares = [marks, packets.uncounted() + packets.trimmed]
         .map(|count| 100.0 * count as f64 / packets.sent.max(1) as f64);
     Ok(Seen {
         dscp,
         paused: pauses.priorities(),
         lossless,
-        lossy: pressed && !lossless && !packets.is_in_doubt(),
+        lossy: pressed && !lossless && !is_dead && !packets.is_in_doubt(),
+        is_dead,
         marked: marks > 0,
         shares,
     })
 }
 
 pub fn observe_all(session: &mut Session<'_>, method: Method) -> Result<Rc<[Seen]>> {
+    session.cite(EACH_DSCP);
     if session.classes.is_none() {
+        session.fit_classes()?;
         let all = (0..64).map(|dscp| observe(session, dscp, method));
         session.classes = Some(all.collect::<Result<_>>()?);
     }
@@ -94,11 +91,16 @@ fn faults(
     seen: &[Seen],
     sees_pauses: bool,
 ) -> Vec<(String, &'static [&'static str])> {
-    let (lossless, marked) =
-        (|it: &Seen| expected(session, it.dscp).0, |it: &Seen| expected(session, it.dscp).1);
+    let lossless = |it: &Seen| session.is_planned_lossless(it.dscp);
+    let marked = |it: &Seen| session.is_planned_in(session.plan.ecn.priorities, it.dscp);
     let is_misplaced =
         |it: &Seen| !it.paused.is_empty() && !it.paused.has(session.roce.priority_of(it.dscp));
-    let rules: [(Option<String>, &str, &[&str]); 5] = [
+    let rules: [(Option<String>, &str, &[&str]); 6] = [
+        (
+            dscps(seen, |it| lossless(it) == Some(true) && it.is_dead),
+            "should be lossless, and does not arrive at all",
+            &["an ACL or a policer drops it"],
+        ),
         (
             dscps(seen, |it| lossless(it) == Some(true) && it.lossy && sees_pauses),
             "should be lossless, and is dropped without a pause",
@@ -166,7 +168,8 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         ("lossless", dscps(&seen, |it| it.lossless)),
         ("marked", dscps(&seen, |it| it.marked)),
         (if sees_all_pauses { "lossy" } else { "dropped" }, dscps(&seen, |it| it.lossy)),
-        ("undetermined", dscps(&seen, |it| !it.lossless && !it.lossy)),
+        ("blocked", dscps(&seen, |it| it.is_dead)),
+        ("undetermined", dscps(&seen, |it| !it.lossless && !it.lossy && !it.is_dead)),
     ];
     lists.iter().for_each(|(name, list)| {
         session.count(&format!("{name}_dscps"), list.as_deref().unwrap_or("none"))
@@ -183,18 +186,14 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         let texts: Vec<_> = faults.iter().map(|(text, _)| &**text).collect();
         let mut causes: Vec<_> =
             faults.iter().flat_map(|(_, causes)| causes.iter().copied()).collect();
-        causes = causes
-            .iter()
-            .enumerate()
-            .filter(|(nth, it)| !causes[..*nth].contains(it))
-            .map(|(_, it)| *it)
-            .collect();
         if seen.iter().all(|it| !it.lossless) {
             causes.extend(session.unseen_global_pause());
         }
         return fail(format!("{}. Seen {found}", texts.join("; ")), causes);
     }
-    match dscps(&seen, |it| expected(session, it.dscp).0 == Some(true) && it.paused.is_empty()) {
+    match dscps(&seen, |it| {
+        session.is_planned_lossless(it.dscp) == Some(true) && it.paused.is_empty()
+    }) {
         Some(unseen) => {
             unsure(format!("no pause on its priority was seen for DSCP {unseen}. Seen {found}"))
         }

@@ -10,6 +10,19 @@ fn templates(check: Check) -> [&'static [&'static str]; 2] {
     const POLICY: &str = "show policy-map interface #";
     const PFC: &str = "show interface priority-flow-control";
     match check {
+        Check::Link => [
+            &[
+                "show interfaces counters",
+                "show dropcounters counts",
+                "show acl rule",
+                "show policer",
+            ],
+            &["show interface counters errors", "show access-lists", POLICY],
+        ],
+        Check::Ets => [
+            &["show queue counters #", "redis-cli -n 4 keys 'SCHEDULER|*'"],
+            &["show policy-map interface # type queuing", QUEUING],
+        ],
         Check::Path => [
             &[
                 "show interfaces status #",

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Judgement, fail, pass, unsure};
+use super::{Judgement, ecn, fail, pass, unsure};
 use crate::report::Plot;
 use crate::session::{Curve, Interval, Marks, Session, Survey, show_rate, show_share, show_size};
 
@@ -83,13 +83,16 @@ fn record(session: &mut Session<'_>, survey: &Survey, on_enqueue: bool, curve: O
     session.evidence.plots.push(plot);
 }
 
+/// Whether a curve has a ramp and its top. Without those, Pmax does not show.
+fn has_ramp(curve: &Curve) -> bool {
+    curve.kmax.high.is_finite() && curve.kmax.low > curve.kmin.high
+}
+
 /// Where the plan lies outside what was measured.
 fn deviations(session: &Session<'_>, curve: &Curve) -> Vec<String> {
     let ecn = &session.plan.ecn;
-    // Without a ramp, or without its top, Pmax does not show.
-    let has_ramp = curve.kmax.high.is_finite() && curve.kmax.low > curve.kmin.high;
     let bytes = |bytes: Option<u64>| bytes.map(|bytes| (bytes as f64, show_size(bytes as f64)));
-    let pmax = ecn.pmax.filter(|_| has_ramp).map(|pmax| (pmax, show_share(pmax, 1.0)));
+    let pmax = ecn.pmax.filter(|_| has_ramp(curve)).map(|pmax| (pmax, show_share(pmax, 1.0)));
     let all = [
         ("Kmin", curve.kmin, bytes(ecn.kmin)),
         ("Kmax", curve.kmax, bytes(ecn.kmax)),
@@ -106,8 +109,15 @@ fn deviations(session: &Session<'_>, curve: &Curve) -> Vec<String> {
 
 pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let congestion = session.congestion()?;
-    if congestion.method.is_some() && congestion.outcome.marked(session.senders()) == 0 {
-        return unsure("nothing is marked at any depth, so there is no curve: see ecn-marking");
+    if congestion.method.is_some() {
+        if congestion.outcome.marked(session.witnesses()?) == 0 {
+            return unsure("nothing is marked at any depth, so there is no curve: see ecn-marking");
+        }
+        if ecn::other_queues(session)?.is_some() {
+            return unsure(
+                "the marks may be those of several queues, so they give no curve: see ecn-marking",
+            );
+        }
     }
     let survey = session.survey()?;
     let [found, left] = survey.marks.each_ref().map(|marks| marks.fit(survey.resolution()));
@@ -145,7 +155,20 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     } else {
         format!("{kmin}, {kmax}")
     };
+    if !has_ramp(&curve) {
+        session.unjudged.push("ecn.pmax");
+    }
+    // From further away, a queue deeper than the port's XOFF is partly another switch's.
+    let is_deeper =
+        session.plan.ecn.kmax.map_or(on_enqueue, |it| curve.kmax.low > TOLERANCE * it as f64);
+    let may_be_several = session.near_senders()?.is_empty()
+        && (curve.kmax.high.is_infinite() || is_deeper && on_enqueue);
     match deviations(session, &curve) {
+        planned if !planned.is_empty() && may_be_several => unsure(format!(
+            "{found}, where the plan has {}. {}",
+            planned.join(" and "),
+            session.cannot_tell_which_queue("marked at that depth")
+        )),
         planned if !planned.is_empty() => fail(
             format!("{found}, where the plan has {}", planned.join(" and ")),
             [

@@ -9,6 +9,8 @@ use crate::trial::Stream;
 
 /// The round trips that DCQCN is given to drain the queue that an incast begins with.
 const SETTLING: f64 = 4.0;
+/// Equal shares of less than this much of the port prove nothing.
+const LEAST_USE: f64 = 0.4;
 
 fn jain(rates: &[f64]) -> f64 {
     xroce_nic::trace::fairness(rates).unwrap_or(0.0)
@@ -47,8 +49,8 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         return skip("it needs two senders");
     }
     // DCQCN needs the ways back, and the victim its own way.
-    if let Some(reason) = session.cut_off(session.ways_back().into_iter().chain([[0, 1]]))? {
-        return unsure(reason);
+    if let Some(way) = session.cut_off([session.ways_back(), vec![[0, 1]]].concat())? {
+        return Ok(unsure(session.gets_nothing(&[way]))?.on(session, [way]));
     }
     let congestion = session.congestion()?;
     if congestion.method.is_none() {
@@ -89,12 +91,13 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         show_time(tail)
     );
     let fair_share = congestion.capacity / senders.len() as f64;
-    let is_slow = session.speeds()?.iter().any(|speed| *speed < 1.2 * fair_share);
+    let slow_sender = session.speeds()?.iter().position(|speed| *speed < 1.2 * fair_share);
     let is_deaf = congestion.outcome.packets(senders.clone()).uncounted() > 0
         || session.deaf_sender().is_some();
-    let are_sound = !is_slow
-        && !outcome.readings.iter().any(|reading| reading.is_starved())
-        && outcome.doubt(outcome.all()).is_none();
+    let slow_host = slow_sender
+        .or(outcome.readings.iter().position(|reading| reading.is_starved()))
+        .or(outcome.doubt(outcome.all()).map(|(host, _)| host));
+    let used = controlled.iter().sum::<f64>() / congestion.capacity;
     // DCQCN takes its time to converge, and how long is the hosts' doing. Tail drop is a lottery.
     let fairest = jain(&controlled).max(jain(&open));
     // It has one trial's time before the shares count, and learns of a queue only through it.
@@ -114,17 +117,26 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
             "the ports have different thresholds or weights",
         ]);
     }
-    match causes.is_empty() {
-        true if fairest >= 0.9 && kept >= 0.8 => pass(found),
-        true => unsure(format!(
-            "{found}. That is uneven, but not clearly the switch's doing: try a longer --trial"
-        )),
-        false if is_early => unsure(format!(
-            "{found}. With such a delay, DCQCN had no time to settle: give a longer --trial"
-        )),
-        false if are_sound => fail(found, causes),
-        false => {
-            unsure(format!("{found}. A host is too slow for that to be put down to the switch"))
-        }
+    let is_even = fairest >= 0.9 && kept >= 0.8;
+    if causes.is_empty() && is_even && used >= LEAST_USE {
+        return pass(found);
     }
+    let doubt = match slow_host {
+        Some(host) => format!(
+            "But {} is too slow, or drops too much, for that to be put down to the switch: see link",
+            session.name(host)
+        ),
+        None if causes.is_empty() && is_even => format!(
+            "But together they fill only {} of the port: see link, or try a longer --trial",
+            show_share(used, 1.0)
+        ),
+        None if causes.is_empty() => {
+            "That is uneven, but not clearly the switch's doing: try a longer --trial".into()
+        }
+        None if is_early => {
+            "With such a delay, DCQCN had no time to settle: give a longer --trial".into()
+        }
+        None => return fail(found, causes),
+    };
+    unsure(format!("{found}. {doubt}"))
 }

@@ -11,8 +11,8 @@ use xroce_fabric::PathProfile;
 use xroce_fabric::scenario::Source;
 use xroce_nic::wire::UsidPath;
 
-use super::{Judgement, fail, pass, skip, unsure};
-use crate::report::Plot;
+use super::{Check, Judgement, fail, pass, skip, unsure};
+use crate::report::{Plot, Verdict};
 use crate::session::{Session, show_share};
 use crate::trial::{Stream, Trial};
 
@@ -66,6 +66,11 @@ fn reordering(session: &mut Session<'_>, from: usize) -> Result<(u64, u64)> {
         }
     };
     let outcome = session.run(Trial::new(session.span / 2, (1..=8).map(flow)))?;
+    let is_limited = outcome.delivered() < 0.9 * outcome.offered()
+        || session.is_pressed(&outcome, outcome.all());
+    if !is_limited {
+        session.book_loss(Check::Ecmp.purpose(), &outcome);
+    }
     Ok(outcome
         .all()
         .map(|flow| outcome.got(flow))
@@ -73,7 +78,17 @@ fn reordering(session: &mut Session<'_>, from: usize) -> Result<(u64, u64)> {
 }
 
 pub fn ecmp(session: &mut Session<'_>) -> Result<Judgement> {
-    let ((from, routers), planned) = (session.reach()?.farthest, session.plan.ecmp.clone());
+    let (from, routers) = session.reach()?.farthest();
+    let judgement = spread(session, from, routers)?;
+    if judgement.verdict != Verdict::Fail {
+        return Ok(judgement);
+    }
+    Ok(judgement.naming(session, &[[from, session.receiver()]]))
+}
+
+/// Judges the paths from a sender that is behind this many routers.
+fn spread(session: &mut Session<'_>, from: usize, routers: u8) -> Result<Judgement> {
+    let planned = session.plan.ecmp.clone();
     if routers < 2 && planned.is_none() {
         return skip("the hosts are not behind several routers, and the plan has no [ecmp]");
     }
@@ -197,6 +212,7 @@ pub fn srv6(session: &mut Session<'_>) -> Result<Judgement> {
     };
     let outcome = session.run(Trial::new(session.span, (0..).zip(&paths).map(probe)))?;
     let (packets, dscp) = (outcome.packets(outcome.all()), session.roce.dscp);
+    session.book_loss(Check::Srv6.purpose(), &outcome);
     session.count("paths", paths.len());
     session.count("sent", packets.sent);
     session.count("received", packets.received);

@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use xroce_nic::Mtu;
 
-use super::{Judgement, fail, pass, ranges, unsure};
+use super::headers::{Fault, Faults};
+use super::{Check, Explains, Judgement, pass, ranges, unsure};
 use crate::session::{Outcome, Session};
-use crate::trial::{CE, ECT0, NOT_ECT, Stream, Trial};
+use crate::trial::{ECN_NAMES, ECT0, Stream};
 
 const ROUNDS: u64 = 3;
 const SMALL: usize = 64;
-const ECN_NAMES: [&str; 4] = ["Not-ECT", "ECT(1)", "ECT(0)", "CE"];
-
-/// What went wrong, each with its likely causes and the DSCPs that it happened to.
-type Faults = BTreeMap<(String, &'static [&'static str]), BTreeSet<u8>>;
+/// The RoCE MTU that fits Ethernet's usual 1500 bytes.
+const STANDARD_MTU: usize = 1024;
+/// UDP, the BTH, the RETH and the ICRC.
+const ROCE_HEADERS: usize = 40;
 
 /// RoCE's DSCP, the CNPs', and one of each other priority.
 fn classes(session: &Session<'_>) -> Vec<u8> {
@@ -28,159 +28,195 @@ fn classes(session: &Session<'_>) -> Vec<u8> {
     dscps
 }
 
-fn trial(session: &Session<'_>, dscps: &[u8]) -> Trial {
-    let (receiver, mtu) =
-        (session.receiver(), session.hosts.iter().map(|host| host.info.mtu).min().unwrap_or(0));
-    let sizes = Mtu::all().map(Mtu::bytes).filter(|size| *size <= mtu);
-    let kinds: Vec<_> =
-        (0..4).map(|ecn| (ecn, SMALL)).chain(sizes.map(|size| (ECT0, size))).collect();
+fn probes(session: &Session<'_>, dscps: &[u8]) -> Vec<Stream> {
+    let sizes = session.sizes().into_iter().map(|size| (ECT0, size));
+    let kinds: Vec<_> = (0..4).map(|ecn| (ecn, SMALL)).chain(sizes).collect();
     let mut streams = Vec::new();
-    for ends in session.senders().flat_map(|sender| [[sender, receiver], [receiver, sender]]) {
+    for way in session.ways() {
         for &dscp in dscps {
-            streams.extend(kinds.iter().map(|&(ecn, size)| Stream {
-                ecn,
-                size,
-                ..session.stream_in(dscp, ends)
-            }));
+            let probe = |&(ecn, size)| Stream { ecn, size, ..session.stream_in(dscp, way) };
+            streams.extend(kinds.iter().map(probe));
         }
     }
-    // They take turns, so that no queue forms.
-    let (period, count) =
-        (session.span * session.senders().len().div_ceil(4) as u64 / 2, streams.len() as u64);
-    for (nth, stream) in (0..).zip(&mut streams) {
-        (stream.start, stream.stop, stream.gap) =
-            (nth * period / count, (ROUNDS + 1) * period, period);
-        stream.burst = Some((ROUNDS, (ROUNDS + 1) * period));
-    }
-    Trial::new((ROUNDS + 1) * period, streams)
+    streams
 }
 
-/// Notes what became of a stream's headers. Says whether its tag was gone.
-fn compare(outcome: &Outcome, index: usize, faults: &mut Faults) -> bool {
-    let (stream, classes) = (&outcome.trial.streams[index], &outcome.got(index).classes);
-    let mut note =
-        |text: String, causes| faults.entry((text, causes)).or_default().insert(stream.dscp);
-    for &(class, pcp) in classes {
-        let (dscp, ecn) = (class >> 2, class & 3);
-        if dscp != stream.dscp {
-            note(
-                format!("arrives as DSCP {dscp}"),
-                &[
-                    "the DSCP is rewritten, by a remarking policy or a TC-to-DSCP map",
-                    "an ingress port does not trust DSCP, and resets it",
-                ],
-            );
-        }
-        // A mark is another check's business.
-        if ecn == NOT_ECT && stream.ecn != NOT_ECT {
-            note(
-                "arrives with its ECN bits cleared".into(),
-                &[
-                    "the ECN bits are cleared, by a policy that rewrites the whole TOS byte or by a tunnel",
-                ],
-            );
-        } else if ecn != stream.ecn && (ecn != CE || stream.ecn == NOT_ECT) {
-            let [sent, got] = [stream.ecn, ecn].map(|ecn| ECN_NAMES[usize::from(ecn)]);
-            note(
-                format!("arrives {got} when sent {sent}"),
-                &["the ECN bits are rewritten, by a policy that sets the whole TOS byte"],
-            );
-        }
-        if let Some((_, pcp)) = stream.pcp.zip(pcp).filter(|(sent, got)| sent != got) {
-            note(
-                format!("arrives with PCP {pcp}"),
-                &["the PCP is rewritten, by a TC-to-dot1p map or a routed hop"],
-            );
-        }
-    }
-    stream.pcp.is_some() && classes.iter().any(|(_, pcp)| pcp.is_none())
+/// The longest payload that fits the plan's MTU for a class, if it has one.
+fn planned_size(session: &Session<'_>, dscp: u8) -> Option<usize> {
+    let mtu = session.plan.mtu_of(session.roce.priority_of(dscp))?;
+    let headers = ROCE_HEADERS + if session.addresses[0].is_ipv4() { 20 } else { 40 };
+    Some(session.sizes().into_iter().filter(|size| size + headers <= mtu).max().unwrap_or(0))
 }
 
-/// Notes what did not arrive, of a class's streams between two hosts. Returns the longest payload
-/// that did.
-fn find_missing(outcome: &Outcome, group: &[usize], faults: &mut Faults) -> Option<usize> {
+/// The longest payload that a class must carry. Without a plan, a lossy class beside RoCE's need not
+/// have jumbo frames.
+fn due_size(session: &Session<'_>, dscp: u8) -> usize {
+    let priority = session.roce.priority_of(dscp);
+    let is_roces =
+        priority == session.roce.priority || session.is_planned_lossless(dscp) == Some(true);
+    planned_size(session, dscp).unwrap_or(if is_roces { usize::MAX } else { STANDARD_MTU })
+}
+
+/// What one class carried on one way.
+struct Carried<'a> {
+    way: [usize; 2],
+    dscp: u8,
+    longest: Option<usize>,
+    /// A probe that should have arrived, and none of whose packets did.
+    missing: Option<&'a Stream>,
+}
+
+fn carried<'a>(session: &Session<'_>, outcome: &'a Outcome, group: &[usize]) -> Carried<'a> {
     let streams = &outcome.trial.streams;
     let (arrived, missing): (Vec<usize>, Vec<usize>) =
         group.iter().partition(|index| outcome.got(**index).packets > 0);
-    let longest = arrived.iter().map(|index| streams[*index].size).max();
-    let is_lost = |index: &usize| outcome.packets([*index]).uncounted() >= ROUNDS;
-    let Some(stream) = missing.into_iter().find(is_lost).map(|index| &streams[index]) else {
-        return longest;
-    };
-    let fault: (_, &[_]) = match longest {
-        None => (
-            "does not arrive".into(),
+    let first = &streams[group[0]];
+    let due = due_size(session, first.dscp).max(SMALL);
+    Carried {
+        way: first.ends(),
+        dscp: first.dscp,
+        longest: arrived.iter().map(|index| streams[*index].size).max(),
+        missing: missing.into_iter().map(|index| &streams[index]).find(|it| it.size <= due),
+    }
+}
+
+fn drop_fault(missing: &Stream, longest: Option<usize>) -> Fault {
+    match longest {
+        None => Fault::new(
+            "does not arrive",
             &["an ACL or a policer drops the class", "its queue is stuck, or has no buffer"],
         ),
-        Some(longest) if stream.size > longest => (
+        Some(longest) if missing.size > longest => Fault::new(
             format!("is dropped above a RoCE MTU of {longest}"),
             &[
                 "jumbo frames are dropped in that class: its MTU is too small",
                 "a port on the way has a smaller MTU than the hosts",
             ],
         ),
-        Some(_) => (
-            format!(
-                "is dropped when {} with {} bytes",
-                ECN_NAMES[usize::from(stream.ecn)],
-                stream.size
-            ),
-            &["an ACL or WRED drops it"],
-        ),
+        Some(_) => {
+            let (ecn, size) = (ECN_NAMES[usize::from(missing.ecn)], missing.size);
+            Fault::new(
+                format!("is dropped when {ecn} with {size} bytes"),
+                &["an ACL or WRED drops it"],
+            )
+        }
+    }
+}
+
+/// Sends the missing probes again from several source ports, each beside one that had arrived on that
+/// way. Notes those that are dropped again while the other passes. Returns the ways of the rest, whose
+/// loss does not go by what the packets are.
+fn confirm_drops(
+    session: &mut Session<'_>,
+    first: &Outcome,
+    groups: &[Carried<'_>],
+    faults: &mut Faults,
+) -> Result<Vec<[usize; 2]>> {
+    let (mut streams, mut suspects) = (Vec::new(), Vec::new());
+    for group in groups {
+        let is_control = |index: &usize| {
+            first.trial.streams[*index].ends() == group.way && first.got(*index).packets > 0
+        };
+        let Some((missing, control)) = group.missing.zip(first.all().find(is_control)) else {
+            continue;
+        };
+        let start = streams.len();
+        streams.extend(Session::from_some_ports(missing.clone()));
+        let middle = streams.len();
+        streams.extend(Session::from_some_ports(first.trial.streams[control].clone()));
+        suspects.push((group, missing, start..middle, middle..streams.len()));
+    }
+    if suspects.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (outcome, mut erratic) = (session.run(session.in_turns(streams, ROUNDS))?, Vec::new());
+    for (group, missing, again, mut controls) in suspects {
+        let packets = outcome.packets(again);
+        let is_dropped = packets.received == 0 && 2 * packets.uncounted() > packets.sent;
+        if is_dropped && controls.all(|index| outcome.got(index).packets > 0) {
+            faults.note(drop_fault(missing, group.longest), group.dscp, group.way);
+        } else {
+            erratic.push(group.way);
+        }
+    }
+    Ok(erratic)
+}
+
+/// Says what the classes that passed carry.
+fn describe(session: &Session<'_>, mtus: &BTreeMap<u8, usize>) -> String {
+    let (dscps, most) = (ranges(mtus.keys().copied()), mtus[&session.roce.dscp]);
+    let fields = if session.roce.pcp.is_some() { "DSCP, ECN and PCP" } else { "DSCP and ECN" };
+    let mut text =
+        format!("DSCP {dscps} arrive both ways up to RoCE MTU {most}, with {fields} unchanged");
+    for size in mtus.values().copied().filter(|size| *size < most).collect::<BTreeSet<_>>() {
+        let own = mtus.iter().filter(|(_, mtu)| **mtu == size).map(|(dscp, _)| *dscp);
+        text += &format!("; note that DSCP {} is dropped above a RoCE MTU of {size}", ranges(own));
+    }
+    let is_wider =
+        |dscp: &u8| planned_size(session, *dscp).is_some_and(|size| size.max(SMALL) < mtus[dscp]);
+    let wider: Vec<_> = mtus.keys().copied().filter(is_wider).collect();
+    if !wider.is_empty() {
+        text += &format!("; note that DSCP {} carries more than the plan's MTU", ranges(wider));
+    }
+    text
+}
+
+/// A host that got frames without the tag that they were sent with, if there is one.
+fn untagged_host(outcome: &Outcome) -> Option<usize> {
+    let has_lost_tag = |index: &usize| {
+        outcome.trial.streams[*index].pcp.is_some()
+            && outcome.got(*index).classes.iter().any(|(_, pcp)| pcp.is_none())
     };
-    faults.entry(fault).or_default().insert(stream.dscp);
-    longest
+    outcome.all().find(has_lost_tag).map(|index| outcome.trial.streams[index].to)
 }
 
 pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
-    let dscps = classes(session);
-    let outcome = session.run(trial(session, &dscps))?;
-    let (streams, all, mut faults) =
-        (&outcome.trial.streams, Vec::from_iter(outcome.all()), Faults::new());
-    let key = |index: &usize| (streams[*index].from, streams[*index].to, streams[*index].dscp);
-    for pair in all.chunk_by(|one, other| (key(one).0, key(one).1) == (key(other).0, key(other).1))
-    {
-        if pair.iter().all(|index| outcome.got(*index).packets == 0) {
-            let (from, to) = (session.name(key(&pair[0]).0), session.name(key(&pair[0]).1));
-            return unsure(format!(
-                "no RoCE packet gets from {from} to {to}. The cause may be a NIC there that keeps UDP 4791 for itself (run `xroce doctor`), a missing route or VLAN, or an ACL"
-            ));
+    let routers = session.reach()?.farthest().1;
+    session.count("routers", routers);
+    let outcome = session.run(session.in_turns(probes(session, &classes(session)), ROUNDS))?;
+    let (mut groups, mut silent) = (Vec::new(), Vec::new());
+    for (way, streams) in outcome.by_way() {
+        if streams.iter().all(|index| outcome.got(*index).packets == 0) {
+            silent.push(way);
         }
+        let dscp = |index: &usize| outcome.trial.streams[*index].dscp;
+        let of_classes = streams.chunk_by(|one, next| dscp(one) == dscp(next));
+        groups.extend(of_classes.map(|group| carried(session, &outcome, group)));
+    }
+    if !silent.is_empty() {
+        return Ok(unsure(session.gets_nothing(&silent))?.on(session, silent));
     }
     let mut mtus = BTreeMap::new();
-    for group in all.chunk_by(|one, other| key(one) == key(other)) {
-        let longest = find_missing(&outcome, group, &mut faults).unwrap_or(0);
-        mtus.entry(key(&group[0]).2)
-            .and_modify(|mtu: &mut usize| *mtu = longest.min(*mtu))
-            .or_insert(longest);
+    for group in &groups {
+        let mtu = mtus.entry(group.dscp).or_insert(usize::MAX);
+        *mtu = group.longest.unwrap_or(0).min(*mtu);
     }
-    let untagged: Vec<_> =
-        outcome.all().filter(|index| compare(&outcome, *index, &mut faults)).collect();
-    mtus.iter().for_each(|(dscp, mtu)| session.count(&format!("dscp{dscp}_mtu_bytes"), *mtu));
-    let routers = session.reach()?.farthest.1;
-    session.count("routers", routers);
+    for (dscp, mtu) in &mtus {
+        session.count(&format!("dscp{dscp}_mtu_bytes"), *mtu);
+    }
 
-    if !faults.is_empty() {
-        let texts: Vec<_> = faults
-            .iter()
-            .map(|((text, _), dscps)| format!("DSCP {} {text}", ranges(dscps.iter().copied())))
-            .collect();
-        let causes: BTreeSet<_> =
-            faults.keys().flat_map(|(_, causes)| causes.iter().copied()).collect();
-        return fail(texts.join("; "), causes);
+    let mut faults = Faults::default();
+    for outcome in session.sweeps.iter().chain([&outcome]) {
+        faults.compare(outcome);
     }
-    let (dscps, mtu) = (ranges(dscps), mtus.values().min().copied().unwrap_or(0));
-    if outcome.all().any(|index| outcome.got(index).packets == 0) {
-        return unsure(
-            "some probes never arrived, and hosts dropped or failed to send enough to explain that",
-        );
+    let is_roce_rewritten = faults.touch(session.roce.dscp);
+    let erratic = confirm_drops(session, &outcome, &groups, &mut faults)?;
+    if let Some(failure) = faults.judge(session)? {
+        let explains = if is_roce_rewritten { Explains::Failures } else { Explains::Nothing };
+        return Ok(failure.explaining(explains));
     }
-    if let Some(stream) = untagged.first().map(|index| &streams[*index]) {
+    if !erratic.is_empty() {
+        let ways = session.ways_name(&erratic);
+        let summary =
+            format!("some probes were lost {ways}, but not for their class or size: see link");
+        return Ok(unsure(summary)?.on(session, erratic));
+    }
+    if let Some(host) = untagged_host(&outcome) {
         return unsure(format!(
-            "DSCP {dscps} and ECN arrive unchanged up to MTU {mtu}, but the PCP cannot be seen: frames reach {} without a tag. Either its port is untagged, or its NIC strips tags, which `ethtool -K IF rxvlan off` ends",
-            session.name(stream.to)
+            "DSCP and ECN arrive unchanged, but the PCP cannot be seen: frames reach {} without a tag. Either its port is untagged, or its NIC strips tags, which `ethtool -K IF rxvlan off` ends",
+            session.name(host)
         ));
     }
-    let fields = if session.roce.pcp.is_some() { "DSCP, ECN and PCP" } else { "DSCP and ECN" };
-    pass(format!("DSCP {dscps} arrive both ways up to RoCE MTU {mtu}, with {fields} unchanged"))
+    session.book_loss(Check::Path.purpose(), &outcome);
+    pass(describe(session, &mtus))
 }

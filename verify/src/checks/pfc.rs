@@ -1,20 +1,23 @@
-//! `pfc-lossless`, `pfc-honoured` and `pfc-isolation`.
+//! `pfc-lossless` and `pfc-honoured`.
 
 use anyhow::Result;
 
 use super::{Judgement, fail, loser, pass, skip, unsure};
-use crate::session::{
-    Honour, Method, Outcome, Session, percentile, show_rate, show_share, show_time,
-};
-use crate::trial::{Stream, Time};
+use crate::report::Verdict;
+use crate::session::{Honour, Outcome, Session, show_list, show_rate, show_share, show_time};
 
-const GLOBAL_PAUSE: [&str; 2] = [
+pub const GLOBAL_PAUSE: [&str; 2] = [
     "the port uses global pause (802.3x) instead of PFC",
     "it pauses a priority that this NIC does not count apart",
 ];
 
 fn named_senders(session: &Session<'_>) -> Vec<(usize, String)> {
     session.senders().map(|sender| (sender, session.name(sender))).collect()
+}
+
+fn misplaced(session: &Session<'_>) -> String {
+    let dscp = session.roce.dscp;
+    format!("DSCP {dscp} lands in another priority: DSCP is not trusted, or is mapped elsewhere")
 }
 
 /// A sender that was paused, and was not shown to stop for it.
@@ -62,7 +65,7 @@ fn loss_despite_pauses(
             "too little headroom for the cable's length and the MTU",
             "WRED drops in the lossless queue",
             "PFC is off on one port or link of the way",
-            "a link damages frames",
+            "a link damages frames or flaps: see link",
         ],
     )?;
     // Its NIC may have paused without counting it. Counted pauses put every check in doubt.
@@ -80,7 +83,6 @@ fn loss_without_pauses(
     session: &mut Session<'_>,
     outcome: &Outcome,
     loss: &str,
-    misplaced: &str,
 ) -> Result<Judgement> {
     if let Some(sender) = session.blind_sender().or(session.deaf_sender()) {
         return unsure(format!(
@@ -88,10 +90,11 @@ fn loss_without_pauses(
             session.name(sender)
         ));
     }
+    let misplaced = misplaced(session);
     let mut causes = vec![
         "PFC is off",
         "PFC is on the wrong priority",
-        misplaced,
+        &misplaced,
         "WRED drops in the lossless queue before XOFF is reached",
     ];
     causes.extend(session.unseen_global_pause());
@@ -99,11 +102,9 @@ fn loss_without_pauses(
     Ok(failure.unless(session, outcome.doubt(session.senders())))
 }
 
-pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {
-    let (congestion, priority, dscp) =
-        (session.congestion()?, session.roce.priority, session.roce.dscp);
-    let outcome = &congestion.outcome;
+fn record(session: &mut Session<'_>, outcome: &Outcome) {
     let (packets, pauses) = (outcome.packets(session.senders()), outcome.pauses());
+    let priority = session.roce.priority;
     let in_hosts = packets.lost_at_sender + packets.lost_at_receiver;
     session.count("sent", packets.sent);
     session.count("lost_in_fabric", packets.lost_in_fabric);
@@ -123,54 +124,134 @@ pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {
         outcome.rates_plot("Rates without congestion control", named_senders(session)),
         outcome.pauses_plot("Pauses without congestion control", named_senders(session)),
     ];
-    session.evidence.plots.extend(plots);
+    session.evidence.plots = plots.into();
+}
+
+/// The ways to the receiver of the senders that are picked.
+fn ways_of(session: &Session<'_>, pick: impl Fn(usize) -> bool) -> Vec<[usize; 2]> {
+    session.ways_in().into_iter().filter(|[sender, _]| pick(*sender)).collect()
+}
+
+/// Judges senders that got pauses, but none for RoCE's priority, if there are any.
+fn wrong_pauses(session: &mut Session<'_>, outcome: &Outcome) -> Result<Option<Judgement>> {
+    let priority = session.roce.priority;
+    let pauses_of = |sender: usize| outcome.readings[sender].pauses;
+    let ways = ways_of(session, |it| pauses_of(it).total() > 0 && pauses_of(it).pfc[priority] == 0);
+    let Some(pauses) = ways.first().map(|[sender, _]| pauses_of(*sender)) else { return Ok(None) };
+    let names = show_list(ways.iter().map(|[sender, _]| session.name(*sender)));
+    let judgement = if !pauses.is_global() {
+        let summary = format!(
+            "the switch paused {names} on priority {}, not {priority}",
+            pauses.priorities()
+        );
+        fail(summary, ["PFC is on the wrong priority", &misplaced(session)])?
+    } else if let Some(sender) = session.deaf_sender() {
+        let name = session.name(sender);
+        unsure(format!("pauses came, but {name} is not set to count them by priority"))?
+    } else {
+        let count: u64 = ways.iter().map(|[sender, _]| pauses_of(*sender).link_wide).sum();
+        let summary = format!(
+            "{names} got {count} pauses for the whole link, and none for priority {priority}"
+        );
+        fail(summary, GLOBAL_PAUSE)?
+    };
+    Ok(Some(judgement.on(session, ways)))
+}
+
+/// Judges an overload in RoCE's class.
+fn judge_overload(session: &mut Session<'_>, outcome: &Outcome) -> Result<Judgement> {
+    record(session, outcome);
     if !session.is_pressed(outcome, session.senders()) {
         return unsure(session.never_congested()?);
     }
-    if pauses.is_global() {
-        return match session.deaf_sender() {
-            Some(sender) => unsure(format!(
-                "pauses came, but {} is not set to count them by priority",
-                session.name(sender)
-            )),
-            None => fail(
-                format!(
-                    "the senders got {} pauses for the whole link, and none for priority {priority}",
-                    pauses.link_wide
-                ),
-                GLOBAL_PAUSE,
-            ),
-        };
+    if let Some(judgement) = wrong_pauses(session, outcome)? {
+        return Ok(judgement);
     }
+    let priority = session.roce.priority;
+    let (packets, pauses) = (outcome.packets(session.senders()), outcome.pauses().pfc[priority]);
+    let is_paused = |sender: usize| outcome.readings[sender].pauses.pfc[priority] > 0;
     let dropped = packets.uncounted() + packets.trimmed;
-    let loss = format!(
-        "{} lost {dropped} of {} packets ({})",
-        loser(&packets),
-        packets.sent,
-        show_share(dropped as f64, packets.sent as f64)
-    );
-    let misplaced = format!(
-        "DSCP {dscp} lands in another priority: DSCP is not trusted, or is mapped elsewhere"
-    );
-    match pauses.priorities() {
-        paused if paused.is_empty() => loss_without_pauses(session, outcome, &loss, &misplaced),
-        paused if !paused.has(priority) => fail(
-            format!("the senders were paused on priority {paused}, not {priority}"),
-            ["PFC is on the wrong priority", &misplaced],
-        ),
-        _ if dropped > 0 => loss_despite_pauses(
-            session,
-            outcome,
-            format!("{loss} in spite of {} pauses", pauses.pfc[priority]),
-        ),
-        _ if in_hosts > 0 => unsure(format!(
-            "the senders were paused, but the hosts dropped {in_hosts} packets themselves, which could hide loss in the fabric"
-        )),
-        _ => pass(format!(
-            "{} pauses on priority {priority}, and all {} packets arrived",
-            pauses.pfc[priority], packets.sent
-        )),
+    if dropped > 0 {
+        let ways = ways_of(session, |it| outcome.packets([it]).received < outcome.sent(it).packets);
+        let loss = format!(
+            "{} lost {dropped} of {} packets ({}) {}",
+            loser(&packets),
+            packets.sent,
+            show_share(dropped as f64, packets.sent as f64),
+            session.ways_name(&ways)
+        );
+        let judgement = if ways.iter().any(|[sender, _]| is_paused(*sender)) {
+            loss_despite_pauses(session, outcome, format!("{loss} in spite of {pauses} pauses"))?
+        } else {
+            loss_without_pauses(session, outcome, &loss)?
+        };
+        return Ok(judgement.on(session, ways));
     }
+    let in_hosts = packets.lost_at_sender + packets.lost_at_receiver;
+    if in_hosts > 0 {
+        return unsure(format!(
+            "the senders were paused, but the hosts dropped {in_hosts} packets themselves, which could hide loss in the fabric"
+        ));
+    }
+    pass(format!(
+        "{pauses} pauses on priority {priority}, and all {} packets arrived",
+        packets.sent
+    ))
+}
+
+pub fn lossless(session: &mut Session<'_>) -> Result<Judgement> {
+    let congestion = session.congestion()?;
+    let mut judgement = judge_overload(session, &congestion.outcome)?;
+    if judgement.verdict != Verdict::Pass {
+        return Ok(judgement);
+    }
+    let Some(at_receiver) = session.congestion_at_receiver()? else {
+        return Ok(judgement.doubted(&session.cannot_tell_which_queue("paused them")));
+    };
+    if at_receiver.method != congestion.method {
+        judgement = judge_overload(session, &at_receiver.outcome)?;
+    }
+    for sender in session.senders() {
+        if at_receiver.outcome.readings[sender].pauses.total() == 0 {
+            let name = session.name(sender);
+            session.leave_untested(format!("PFC at the port of {name}, which was never paused"));
+        }
+    }
+    Ok(judgement)
+}
+
+/// Judges lossless packets that other trials have lost, if they have, once `pfc-lossless` has passed.
+pub fn later_loss(session: &mut Session<'_>) -> Result<Option<Judgement>> {
+    let priority = session.roce.priority;
+    let mut losses = session.ledger.lossless_losses.clone();
+    losses.retain(|loss| session.roce.priority_of(loss.dscp) == priority);
+    let Some(loss) = losses.into_iter().max_by_key(|loss| loss.packets.lost_in_fabric) else {
+        return Ok(None);
+    };
+    let summary = format!(
+        "the overload lost nothing, but in the trial \"{}\" the fabric lost {} of {} packets of DSCP {} {}, with {} pauses",
+        loss.purpose,
+        loss.packets.lost_in_fabric,
+        loss.packets.sent,
+        loss.dscp,
+        session.way_name(loss.way),
+        loss.pauses
+    );
+    let causes = [
+        "PFC is off, or has too little headroom, on one port or link of that way",
+        "a link damages frames or flaps: see link",
+    ];
+    let failure = fail(summary, causes)?.on(session, [loss.way]);
+    let sender = session.info(loss.way[0]);
+    let is_sure = match loss.pauses {
+        0 => sender.counts_pauses == Some(true) && sender.shows_pauses_on(priority),
+        _ => !sender.hardware_pausing && sender.overrun_bytes == 0,
+    };
+    if is_sure && session.storming.or(session.reset).is_none() {
+        return Ok(Some(failure));
+    }
+    let cause = format!("{} stops too late when it is paused, or a host lost them", sender.name);
+    Ok(Some(failure.or_host(cause, "The switch's drop counters tell whose loss that is")))
 }
 
 pub fn honoured(session: &mut Session<'_>) -> Result<Judgement> {
@@ -229,169 +310,5 @@ pub fn honoured(session: &mut Session<'_>) -> Result<Judgement> {
         _ => unsure(format!(
             "{leaked} of {held} packets came through, and only {tight} of {unbroken} holds were tight: the hosts' timing may be too unsteady"
         )),
-    }
-}
-
-/// The share of a bystander's packets that were sent in the second half of a hold, and came only
-/// after it. `None` without such packets.
-fn share_held(outcome: &Outcome, bystander: usize, receiver: usize) -> Option<f64> {
-    let holds = outcome.readings[receiver].holds.iter().filter(|held| held.unbroken);
-    let journeys = outcome.journeys(bystander);
-    let waits = holds.flat_map(|held| {
-        let quarter: Time = (held.until - held.from) / 4;
-        let during = journeys
-            .iter()
-            .filter(move |(left, _)| (held.from + quarter..held.until - quarter).contains(left));
-        during.map(|(_, arrival)| arrival.1 >= held.until)
-    });
-    let (count, waited) =
-        waits.fold((0, 0), |(count, sum), waited| (count + 1, sum + u32::from(waited)));
-    (count >= 8).then(|| f64::from(waited) / f64::from(count))
-}
-
-/// Without a hold, only marks and delay show whether a bystander is in the congested queue.
-fn beside_the_queue(
-    session: &mut Session<'_>,
-    outcome: &Outcome,
-    same_queue: String,
-    flowed: String,
-) -> Result<Judgement> {
-    let (bystander, capacity) = (session.senders().end, session.congestion()?.capacity);
-    // Its first packets met an empty queue.
-    let least = outcome.delays(bystander, 0.0..1.0).into_iter().min();
-    let Some((loaded, least)) = percentile(outcome.delays(bystander, 0.5..1.0), 0.5).zip(least)
-    else {
-        return unsure("the other priority's packets did not arrive");
-    };
-    let (added, got) = (loaded - least, outcome.got(bystander));
-    session.measure("bystander_added_delay_us", added as f64 / 1e3);
-    session.count("bystander_marks", got.marked);
-    // A queue of its own still waits its turn, and the hosts' clocks jitter and drift.
-    let turn = 8 * session.stream([0, 0]).at(capacity).gap;
-    let waits = added > (turn + 25_000 + outcome.trial.length / 5000) as Time;
-    // The marks that it would have got in RoCE's queue.
-    let due = got.packets * outcome.marked(session.senders())
-        / outcome.packets(session.senders()).received.max(1);
-    let seen = format!(
-        "the other priority waited {}, and {} of its {} packets were marked",
-        show_time(added as f64),
-        got.marked,
-        got.packets
-    );
-    match waits {
-        true if due >= 20 && 2 * got.marked > due => {
-            fail(format!("{seen}, as in the congested queue"), [same_queue])
-        }
-        false if due >= 20 && got.marked == 0 => pass(flowed),
-        _ => unsure(format!(
-            "{seen}, which does not tell whether it has a queue of its own. That takes marks on RoCE's (see ecn-marking) and steady timing, or a receiver that can send pause frames"
-        )),
-    }
-}
-
-pub fn isolation(session: &mut Session<'_>) -> Result<Judgement> {
-    let (congestion, receiver, roce) =
-        (session.congestion()?, session.receiver(), session.roce.clone());
-    let method = if session.honour()?.tight > 0 { Some(Method::Pause) } else { congestion.method };
-    let Some(method) = method else { return unsure(session.never_congested()?) };
-    let lossless = session.plan.pfc.unwrap_or_default();
-    let mut others = (0..64).filter(|dscp| roce.priority_of(*dscp) != roce.priority);
-    let Some(dscp) =
-        others.clone().find(|dscp| !lossless.has(roce.priority_of(*dscp))).or(others.next())
-    else {
-        return skip("the priority map has no other priority");
-    };
-    let (mut trial, bystander) =
-        (session.overload(roce.dscp, session.span, method), session.senders().end);
-    let stream = Stream {
-        size: 256,
-        gap: session.span / 400,
-        sampled: true,
-        ..session.stream_in(dscp, [0, receiver])
-    };
-    trial.streams.push(stream);
-    let outcome = session.run(trial)?;
-    let (pauses, packets, other) =
-        (outcome.pauses(), outcome.packets([bystander]), roce.priority_of(dscp));
-    let held = share_held(&outcome, bystander, receiver);
-    session.count("bystander_dscp", dscp);
-    session.count("bystander_sent", packets.sent);
-    session.count("bystander_received", packets.received);
-    session.count("pauses", pauses.pfc[roce.priority]);
-    session.count("link_pauses", pauses.link_wide);
-    held.into_iter().for_each(|share| session.measure("bystander_held", share));
-
-    let is_sound = session.deaf_sender().is_none();
-    if pauses.is_global() && is_sound {
-        return fail(
-            format!(
-                "congestion on priority {} brought {} pauses that stop every priority",
-                roce.priority, pauses.link_wide
-            ),
-            GLOBAL_PAUSE,
-        );
-    }
-    let same_queue =
-        format!("DSCP {dscp} and DSCP {} share a queue or a priority group", roce.dscp);
-    if pauses.pfc[roce.priority] == 0 || !is_sound {
-        session.blind_sender();
-        return unsure(format!(
-            "the senders were not seen to stop on priority {}, so there was nothing to isolate: see pfc-lossless",
-            roce.priority
-        ));
-    }
-    if pauses.pfc[other] > 0 {
-        return fail(
-            format!(
-                "a trickle on priority {other} was paused {} times, along with priority {}",
-                pauses.pfc[other], roce.priority
-            ),
-            [same_queue],
-        );
-    }
-    let (info, is_starved) = (session.info(0), outcome.readings[receiver].is_starved());
-    if info.queues[other] == info.queues[roce.priority] || packets.sent < 300 {
-        let advice = match info.hardware_pausing {
-            true => format!("Each needs a transmit queue of its own. {}", session.doctor(0)),
-            false => "Give it an idle core".into(),
-        };
-        session.find(
-            0,
-            format!(
-                "priority {other} waits while {} is paused, or the host stalls. {advice}",
-                roce.priority
-            ),
-        );
-        return unsure("the sender itself held the other priority back");
-    }
-    let flowed = format!(
-        "{} of {} packets on priority {other} flowed through {} pauses on {}",
-        packets.received, packets.sent, pauses.pfc[roce.priority], roce.priority
-    );
-    match held {
-        _ if is_starved => unsure("the receiver did not keep up, which delays every priority"),
-        Some(share) if share > 0.9 => fail(
-            format!("pausing priority {} also stopped priority {other}", roce.priority),
-            [same_queue],
-        ),
-        _ if 10 * packets.uncounted() > packets.sent => Ok(fail(
-            format!(
-                "priority {other} lost {} of {} packets while {} was congested",
-                packets.uncounted(),
-                packets.sent,
-                roce.priority
-            ),
-            [
-                "the lossless class takes the whole shared buffer",
-                "it is served with strict priority",
-            ],
-        )?
-        .unless(session, outcome.doubt([bystander]))),
-        Some(share) if share > 0.3 => unsure(format!(
-            "{} of the other priority's packets were late: the hosts' timing may be too unsteady",
-            show_share(share, 1.0)
-        )),
-        Some(_) => pass(flowed),
-        None => beside_the_queue(session, &outcome, same_queue, flowed),
     }
 }

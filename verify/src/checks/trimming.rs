@@ -13,6 +13,7 @@ const SLACK: usize = 16;
 pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let Some(planned) = &session.plan.trimming else { return skip("the plan has no [trimming]") };
     let dscp = planned.trimmable.unwrap_or(session.roce.dscp);
+    session.fit_classes()?;
     // A lossy queue cannot be paused.
     let outcome = session.run(session.overload(dscp, session.span, Method::Incast))?;
     let (packets, tallies) =

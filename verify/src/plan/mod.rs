@@ -38,9 +38,15 @@ pub struct PlanSource {
 
 impl PlanSource {
     /// The plan file and the single keys, in the order in which they overrule each other.
-    fn typed_parts(&self) -> Result<Vec<Node>> {
+    fn typed_parts(&self) -> anyhow::Result<Vec<Node>> {
         let mut parts = Vec::new();
         if let Some(file) = &self.file {
+            // A failed export leaves such a file, and any switch would meet it.
+            anyhow::ensure!(
+                !file.text.trim().is_empty(),
+                "{} is empty: write the switch's settings in it, or leave --plan out",
+                file.name
+            );
             parts.push(Node::from_file(&file.name, &file.text)?);
         }
         for (name, setting) in &self.settings {
@@ -256,9 +262,13 @@ impl Plan {
     }
 
     /// The IP MTU that the class of this priority should have.
-    #[allow(dead_code)]
     pub(crate) fn mtu_of(&self, priority: usize) -> Option<usize> {
         self.mtus.of(priority)
+    }
+
+    /// Whether it lets switches spray a QP's packets over several paths.
+    pub(crate) fn sprays(&self) -> bool {
+        self.ecmp.as_ref().is_some_and(|ecmp| ecmp.spraying)
     }
 
     pub(crate) fn may_mark(&self, priority: usize) -> bool {

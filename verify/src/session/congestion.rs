@@ -1,30 +1,30 @@
-//! What these hosts can do to the switch: reach each other, fill a queue, and pause it.
+//! What these hosts can do to the switch: fill a queue, and pause it.
 
 use std::rc::Rc;
 
 use anyhow::Result;
-use xroce_nic::{Mtu, Nanos, Priorities};
+use xroce_nic::{Nanos, Priorities};
 
-use super::{Outcome, Session, show_rate, show_time};
-use crate::trial::{HOP_LIMIT, Hold, NOT_ECT, Stream, Time, Trial};
+use super::{Load, Outcome, Purpose, Session, show_rate, show_time};
+use crate::trial::{Hold, NOT_ECT, Stream, Time, Traffic, Trial};
 
 /// No hold lasts longer, unless it is to provoke the watchdog.
 const LONGEST_HOLD: Nanos = 60_000_000;
 
-/// What gets from the senders to the receiver in RoCE's class.
-#[derive(Clone, Copy, Debug)]
-pub struct Reach {
-    /// The longest payload that gets there from all of them.
-    pub size: Option<usize>,
-    /// The sender behind the most routers, and how many.
-    pub farthest: (usize, u8),
-}
+const SOLO: Purpose = Purpose::new("each sender alone", Load::Overload);
+const OVERLOAD: Purpose = Purpose::new("overload", Load::Overload);
+const HELD_OVERLOAD: Purpose = Purpose::new("overload behind holds", Load::Overload);
+const IDLE: Purpose = Purpose::new("a tenth of the rate", Load::Calm);
+const HOLDS: Purpose = Purpose::new("a trickle behind holds", Load::Calm);
+const CONTROLLED: Purpose = Purpose::new("overload under DCQCN", Load::Overload);
 
 /// A sender that sends all it can, while the others are silent.
 #[derive(Clone, Copy, Debug)]
 pub struct Solo {
     /// In bits a second.
     rate: f64,
+    /// The rate at which its packets arrived.
+    delivered: f64,
     paused: bool,
 }
 
@@ -42,6 +42,10 @@ impl Method {
             Self::SlowerPort => "slower port",
             Self::Pause => "pause",
         }
+    }
+
+    fn purpose(self) -> Purpose {
+        if self == Self::Pause { HELD_OVERLOAD } else { OVERLOAD }
     }
 }
 
@@ -64,6 +68,8 @@ pub struct Seen {
     pub lossless: bool,
     /// It overflowed without any, and not in a host.
     pub lossy: bool,
+    /// Its packets do not get through even without a queue.
+    pub is_dead: bool,
     pub marked: bool,
     /// The percentages that were marked, and that the fabric lost or trimmed.
     pub shares: [f64; 2],
@@ -95,66 +101,11 @@ pub struct Honour {
 }
 
 impl Session<'_> {
-    pub fn reach(&mut self) -> Result<Reach> {
-        if let Some(reach) = self.shared.reach {
-            return Ok(reach);
-        }
-        let (length, mtu) = (self.span / 4, self.stream([0, 0]).size);
-        let sizes: Vec<_> = Mtu::all().map(Mtu::bytes).filter(|size| *size <= mtu).collect();
-        let probe =
-            |(from, size)| Stream { size, gap: length / 4, ..self.stream([from, self.receiver()]) };
-        let probes = self.senders().flat_map(|from| sizes.iter().map(move |size| (from, *size)));
-        let outcome = self.run(Trial::new(length, probes.map(probe)))?;
-        let arrived: Vec<_> =
-            outcome.all().filter(|index| outcome.got(*index).packets > 0).collect();
-        let senders_of = |size: usize| {
-            arrived.iter().filter(|index| outcome.trial.streams[**index].size == size).count()
-        };
-        let routers = |index: &usize| {
-            (
-                outcome.trial.streams[*index].from,
-                HOP_LIMIT.saturating_sub(outcome.got(*index).hop_limit),
-            )
-        };
-        Ok(*self.shared.reach.insert(Reach {
-            size: sizes.iter().copied().rfind(|size| senders_of(*size) == self.senders().len()),
-            farthest: arrived
-                .iter()
-                .map(routers)
-                .rev()
-                .max_by_key(|(_, routers)| *routers)
-                .unwrap_or_default(),
-        }))
-    }
-
-    /// Says between which of these hosts no RoCE data gets through, if that is so of any.
-    pub fn cut_off(
-        &mut self,
-        pairs: impl IntoIterator<Item = [usize; 2]>,
-    ) -> Result<Option<String>> {
-        let length = self.span / 4;
-        let probe = |ends| Stream { size: 64, gap: length / 4, ..self.stream(ends) };
-        let outcome = self.run(Trial::new(length, pairs.into_iter().map(probe)))?;
-        Ok(outcome.all().find(|index| outcome.got(*index).packets == 0).map(|index| {
-            let Stream { from, to, .. } = outcome.trial.streams[index];
-            format!(
-                "no RoCE data gets from {} to {}. The cause may be a NIC there that keeps UDP 4791 for itself (run `xroce doctor`), a missing route or VLAN, or an ACL",
-                self.name(from),
-                self.name(to)
-            )
-        }))
-    }
-
-    /// The ways that ACKs and CNPs take.
-    pub fn ways_back(&self) -> Vec<[usize; 2]> {
-        self.senders().map(|sender| [self.receiver(), sender]).collect()
-    }
-
     fn alone(&mut self, sender: usize, dscp: u8) -> Result<Solo> {
         let stream = self.stream_in(dscp, [sender, self.receiver()]);
-        let outcome = self.run(Trial::new(self.span / 2, [stream]))?;
+        let outcome = self.run_for(SOLO, Trial::new(self.span / 2, [stream]))?;
         let rate = outcome.steady(outcome.sent(0)).min(self.info(sender).link_bps);
-        Ok(Solo { rate, paused: outcome.pauses().total() > 0 })
+        Ok(Solo { rate, delivered: outcome.delivered(), paused: outcome.pauses().total() > 0 })
     }
 
     /// How each sender sends alone.
@@ -173,6 +124,11 @@ impl Session<'_> {
             if solo[sender].paused { self.info(sender).link_bps } else { solo[sender].rate }
         };
         Ok(self.senders().map(speed).collect())
+    }
+
+    /// The rate at which a sender's packets reach the receiver when it sends alone.
+    pub fn delivered_alone(&mut self, sender: usize) -> Result<f64> {
+        Ok(self.solo()?[sender].delivered)
     }
 
     /// A rate that a sender was seen to reach, and would keep in an overload if it ignored pauses.
@@ -232,6 +188,13 @@ impl Session<'_> {
             || share >= 0.05 + 3.0 * self.shared.idle.map_or(0.0, |idle| idle.loss)
     }
 
+    /// Whether one sender of an overload was paused, or lost a twentieth of its packets.
+    pub fn is_held_back(&self, outcome: &Outcome, sender: usize) -> bool {
+        let packets = outcome.packets([sender]);
+        outcome.readings[sender].pauses.total() > 0
+            || 20 * (packets.uncounted() + packets.trimmed) >= packets.sent
+    }
+
     fn try_method(&mut self, method: Method) -> Result<Congestion> {
         let (mut trial, receiver) =
             (self.overload(self.roce.dscp, self.span, method), self.receiver());
@@ -241,11 +204,8 @@ impl Session<'_> {
             gap: self.span / 100,
             ..self.stream([0, receiver])
         });
-        let outcome = self.run(trial)?;
-        let (link, delivered) = (
-            self.info(receiver).link_bps,
-            outcome.all().map(|index| outcome.steady(outcome.got(index))).sum(),
-        );
+        let outcome = self.run_for(method.purpose(), trial)?;
+        let (link, delivered) = (self.info(receiver).link_bps, outcome.delivered());
         let capacity =
             if method == Method::Pause || delivered > 0.85 * link { link } else { delivered };
         if self.shared.idle.is_none() {
@@ -264,7 +224,8 @@ impl Session<'_> {
     fn try_idle(&mut self, capacity: f64) -> Result<Idle> {
         let stream = self.stream([0, self.receiver()]).at(capacity / 10.0);
         let gap = stream.gap.clamp(self.span / 1000, 100_000_000);
-        let outcome = self.run(Trial::new(self.span.max(16 * gap), [Stream { gap, ..stream }]))?;
+        let trial = Trial::new(self.span.max(16 * gap), [Stream { gap, ..stream }]);
+        let outcome = self.run_for(IDLE, trial)?;
         let packets = outcome.packets([0]);
         let loss = packets.uncounted() as f64 / packets.sent.max(1) as f64;
         Ok(Idle { received: packets.received, marked: outcome.marked([0]), loss })
@@ -272,15 +233,19 @@ impl Session<'_> {
 
     pub fn idle(&mut self) -> Result<Idle> {
         match self.shared.idle {
-            Some(idle) => Ok(idle),
+            Some(idle) => {
+                self.cite(IDLE);
+                Ok(idle)
+            }
             None => self.congestion().and_then(|_| self.idle()),
         }
     }
 
     /// Tries the ways to congest the receiver's port, gentlest first.
     pub fn congestion(&mut self) -> Result<Rc<Congestion>> {
-        if let Some(congestion) = &self.shared.congestion {
-            return Ok(congestion.clone());
+        if let Some(congestion) = self.shared.congestion.clone() {
+            self.cite(congestion.method.map_or(OVERLOAD, Method::purpose));
+            return Ok(congestion);
         }
         let mut congestion = self.try_method(if self.senders().len() > 1 {
             Method::Incast
@@ -295,6 +260,19 @@ impl Session<'_> {
         Ok(self.shared.congestion.insert(Rc::new(congestion)).clone())
     }
 
+    /// An overload that surely congested the receiver's own port, if these hosts can make one.
+    /// Senders on other switches may have met, and queued, before they got there.
+    pub fn congestion_at_receiver(&mut self) -> Result<Option<Rc<Congestion>>> {
+        let congestion = self.congestion()?;
+        if congestion.method != Some(Method::Incast) || !self.near_senders()?.is_empty() {
+            return Ok(Some(congestion));
+        }
+        if self.shared.held.is_none() && self.honour()?.tight > 0 {
+            self.shared.held = Some(Rc::new(self.try_method(Method::Pause)?));
+        }
+        Ok(self.shared.held.clone().inspect(|_| self.cite(HELD_OVERLOAD)))
+    }
+
     pub fn method(&self) -> Option<Method> {
         self.shared.congestion.as_ref()?.method
     }
@@ -302,8 +280,7 @@ impl Session<'_> {
     /// Says that no queue could be filled, and what would help.
     pub fn never_congested(&mut self) -> Result<String> {
         let (congestion, receiver) = (self.congestion()?, self.receiver());
-        let (outcome, link) = (&congestion.outcome, self.info(receiver).link_bps);
-        let offered: f64 = outcome.all().map(|index| outcome.steady(outcome.sent(index))).sum();
+        let (offered, link) = (congestion.outcome.offered(), self.info(receiver).link_bps);
         for (sender, speed) in self.speeds()?.into_iter().enumerate() {
             let own = self.info(sender).link_bps;
             if speed < 0.7 * own {
@@ -388,15 +365,19 @@ impl Session<'_> {
     pub fn honour(&mut self) -> Result<Honour> {
         const ROUNDS: u64 = 4;
         let (receiver, mut honour) = (self.receiver(), Honour::default());
-        if let Some(honour) = self.shared.honour.or(self.cannot_pause(receiver).map(|_| honour)) {
+        if self.cannot_pause(receiver).is_some() {
+            return Ok(honour);
+        }
+        if let Some(honour) = self.shared.honour {
+            self.cite(HOLDS);
             return Ok(honour);
         }
         let hold = self.holds((receiver, self.roce.priority), self.span);
         let trickle =
             Stream { size: 256, gap: hold.on / 40, sampled: true, ..self.stream([0, receiver]) };
         let hold = Hold { start: hold.on / 2, rounds: ROUNDS, ..hold };
-        let outcome =
-            self.run(Trial { hold: Some(hold), ..Trial::new(ROUNDS * hold.period, [trickle]) })?;
+        let trial = Trial { hold: Some(hold), ..Trial::new(ROUNDS * hold.period, [trickle]) };
+        let outcome = self.run_for(HOLDS, trial)?;
         let (journeys, margin) = (outcome.journeys(0), self.margin() as Time);
         for held in outcome.readings[receiver].holds.iter().filter(|held| held.unbroken) {
             let during = held.from + margin..held.until - margin;
@@ -428,15 +409,16 @@ impl Session<'_> {
     /// come a trickle to the receiver that shows the latency, and with two senders a victim, from
     /// the first to the second.
     pub fn controlled(&mut self) -> Result<Rc<Outcome>> {
-        if let Some(outcome) = &self.shared.controlled {
-            return Ok(outcome.clone());
+        if let Some(outcome) = self.shared.controlled.clone() {
+            self.cite(CONTROLLED);
+            return Ok(outcome);
         }
         let (length, method) = (4 * self.span, self.congestion()?.method.unwrap_or(Method::Incast));
         let mut trial = self.overload(self.roce.dscp, length, method);
-        trial
-            .streams
-            .iter_mut()
-            .for_each(|stream| (stream.dcqcn, stream.start) = (true, length / 8));
+        for stream in &mut trial.streams {
+            stream.traffic = Traffic::Dcqcn;
+            stream.start = length / 8;
+        }
         trial.streams.push(Stream {
             size: 64,
             gap: length / 800,
@@ -447,7 +429,7 @@ impl Session<'_> {
             let share = first.min(second) / (1.0 + self.senders().len() as f64).max(4.0);
             trial.streams.push(self.stream([0, 1]).at(share));
         }
-        let outcome = Rc::new(self.run(trial)?);
+        let outcome = Rc::new(self.run_for(CONTROLLED, trial)?);
         Ok(self.shared.controlled.insert(outcome).clone())
     }
 }

@@ -101,6 +101,11 @@ impl Marks {
             .sum()
     }
 
+    /// The least depth at which a packet was marked.
+    pub fn first_mark(&self) -> Option<f64> {
+        self.0.iter().find(|(_, (_, marks))| *marks > 0).map(|(depth, _)| *depth as f64)
+    }
+
     pub fn deepest(&self) -> f64 {
         self.0.last_key_value().map_or(0.0, |(depth, _)| *depth as f64)
     }

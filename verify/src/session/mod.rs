@@ -2,31 +2,41 @@
 
 mod congestion;
 mod fit;
+mod ledger;
 mod outcome;
+mod reach;
 mod surge;
+mod words;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
-use xroce_nic::{Nanos, Priorities, Rate};
+use xroce_nic::{Nanos, Priorities, PriorityMap};
 
-pub use congestion::{Congestion, Honour, Idle, Method, Reach, Seen, Solo};
+pub use congestion::{Congestion, Honour, Idle, Method, Seen, Solo};
 pub use fit::{Curve, Interval, Marks};
+pub use ledger::{Harm, Ledger, Load, Purpose, Trouble};
 pub use outcome::{Outcome, percentile};
+pub use reach::Reach;
 pub use surge::Survey;
+pub use words::{show_list, show_rate, show_share, show_size, show_time};
 
 use crate::plan::{Roce, USUAL_CNP_DSCP};
 use crate::protocol::{Advertisement, Bench, HostInfo, Offer, Reply, Request, Setting};
-use crate::report::{CheckReport, Finding, HostReport, Packets, rounded};
-use crate::trial::{Stream, Time, Trial};
+use crate::report::{CheckReport, Finding, HostReport, rounded};
+use crate::trial::{Count, Stream, Time, Traffic, Trial};
 use crate::{Check, Observer, Options, Plan};
 
 /// Clocks that drift by 100 parts in a million stay within 0.1 ms for this long.
 const SYNC_EVERY: Nanos = 1_000_000_000;
 /// A packet that has not come this long after the one before it is lost.
 const PATIENCE: Nanos = 500_000_000;
+
+/// How often the agents wait for what the others have sent meanwhile: data, its ACKs, and a resend.
+const DRAINS: usize = 4;
 
 /// What is known of the agents' clocks.
 #[derive(Default)]
@@ -51,9 +61,13 @@ pub struct Stage {
 /// Trials that several checks need, each run once.
 #[derive(Default)]
 struct Shared {
-    reach: Option<Reach>,
+    reach: Option<Rc<Reach>>,
+    near: Option<Vec<usize>>,
+    /// The longest payload of each DSCP that carries any.
+    class_sizes: Option<BTreeMap<u8, usize>>,
     solo: Option<Rc<[Solo]>>,
     congestion: Option<Rc<Congestion>>,
+    held: Option<Rc<Congestion>>,
     idle: Option<Idle>,
     honour: Option<Honour>,
     controlled: Option<Rc<Outcome>>,
@@ -69,8 +83,11 @@ pub struct Session<'a> {
     pub span: Nanos,
     may_pause: bool,
     capture: bool,
+    /// The senders, and last the receiver.
     pub hosts: Vec<HostReport>,
     pub addresses: Vec<IpAddr>,
+    /// By how many places the hosts have moved on from the bench's order.
+    pub rotation: usize,
     pub findings: Vec<Finding>,
     /// A host that paused its port of its own accord, in a trial that then lost lossless packets
     /// to it. The watchdog may have acted, and its effect outlasts that trial.
@@ -79,6 +96,15 @@ pub struct Session<'a> {
     pub reset: Option<usize>,
     /// Every DSCP under overload, once they have been tried.
     pub classes: Option<Rc<[Seen]>>,
+    /// The trials of `link` that cover many source ports, whose headers `path` judges too.
+    pub sweeps: Vec<Outcome>,
+    /// The rate of the user's receiver's port, if a shaper holds it below its link's.
+    pub slower_port: Option<f64>,
+    pub ledger: Ledger,
+    /// What checks that passed have left out.
+    pub untested: Vec<String>,
+    /// The plan's keys that a check could not judge, though it came to a verdict.
+    pub unjudged: Vec<&'static str>,
     /// What the check that is running has gathered.
     pub evidence: CheckReport,
     pub epoch: Nanos,
@@ -136,12 +162,18 @@ impl<'a> Session<'a> {
             capture: options.capture,
             hosts: infos.iter().enumerate().map(host).collect(),
             addresses: addresses(&infos, options.ipv6)?,
+            rotation: 0,
             findings: Vec::new(),
             storming: None,
             reset: None,
             classes: None,
+            sweeps: Vec::new(),
+            slower_port: None,
+            ledger: Ledger::default(),
+            untested: Vec::new(),
+            unjudged: Vec::new(),
             evidence: CheckReport::default(),
-            stage: Stage { check: Check::Path, start: 0, before: 0.0, own: 0.0, all: 1.0 },
+            stage: Stage { check: Check::Link, start: 0, before: 0.0, own: 0.0, all: 1.0 },
             clocks: Clocks::default(),
             shared: Shared::default(),
         };
@@ -149,6 +181,22 @@ impl<'a> Session<'a> {
             info.warnings.iter().for_each(|warning| this.find(host, warning));
         }
         Ok(this)
+    }
+
+    /// Makes the last sender the receiver, and the receiver the first sender.
+    pub fn rotate(&mut self) {
+        let count = self.hosts.len();
+        self.hosts.rotate_right(1);
+        self.addresses.rotate_right(1);
+        self.rotation = (self.rotation + 1) % count;
+        for host in self.storming.iter_mut().chain(&mut self.reset) {
+            *host = (*host + 1) % count;
+        }
+        self.classes = None;
+        self.sweeps.clear();
+        self.ledger.close_round();
+        self.clocks = Clocks::default();
+        self.shared = Shared::default();
     }
 
     pub fn observer(&mut self) -> &mut dyn Observer {
@@ -163,6 +211,16 @@ impl<'a> Session<'a> {
         self.hosts.len() - 1
     }
 
+    /// The host that the user gave as the receiver, wherever it is by now.
+    pub fn first_receiver(&self) -> usize {
+        (self.receiver() + self.rotation) % self.hosts.len()
+    }
+
+    /// The rate of the slower of two hosts' links.
+    pub fn slower_link(&self, [from, to]: [usize; 2]) -> f64 {
+        self.info(from).link_bps.min(self.info(to).link_bps)
+    }
+
     pub fn senders(&self) -> std::ops::Range<usize> {
         0..self.receiver()
     }
@@ -173,6 +231,49 @@ impl<'a> Session<'a> {
 
     pub fn name(&self, host: usize) -> String {
         self.info(host).name.clone()
+    }
+
+    /// A way in words: `from a to b`.
+    pub fn way_name(&self, [from, to]: [usize; 2]) -> String {
+        format!("from {} to {}", self.name(from), self.name(to))
+    }
+
+    /// Several ways in words: `from a and b to c, and from c to a`.
+    pub fn ways_name(&self, ways: &[[usize; 2]]) -> String {
+        let names = |hosts: BTreeSet<usize>| show_list(hosts.into_iter().map(|it| self.name(it)));
+        let mut by_destination = BTreeMap::<usize, BTreeSet<usize>>::new();
+        for [from, to] in ways {
+            by_destination.entry(*to).or_default().insert(*from);
+        }
+        let mut by_sources = BTreeMap::<_, BTreeSet<usize>>::new();
+        for (to, sources) in by_destination {
+            by_sources.entry(sources).or_default().insert(to);
+        }
+        let groups = by_sources.into_iter();
+        let groups = groups.map(|(from, to)| format!("from {} to {}", names(from), names(to)));
+        groups.collect::<Vec<_>>().join(", and ")
+    }
+
+    /// Notes something that a check could not test though it ran, once.
+    pub fn leave_untested(&mut self, what: String) {
+        if !self.untested.contains(&what) {
+            self.untested.push(what);
+        }
+    }
+
+    /// Whether a DSCP's priority is among those that a key of the plan lists, as far as the plan says.
+    /// RoCE's own is, unless the key leaves it out.
+    pub fn is_planned_in(&self, priorities: Option<Priorities>, dscp: u8) -> Option<bool> {
+        let priority = self.roce.priority_of(dscp);
+        match &self.plan.map {
+            _ if dscp == self.roce.dscp => Some(priorities.is_none_or(|it| it.has(priority))),
+            Some(PriorityMap::Dscp(_)) => priorities.map(|it| it.has(priority)),
+            _ => None,
+        }
+    }
+
+    pub fn is_planned_lossless(&self, dscp: u8) -> Option<bool> {
+        self.is_planned_in(self.plan.pfc, dscp)
     }
 
     /// Notes something about a host, once.
@@ -207,13 +308,16 @@ impl<'a> Session<'a> {
     /// RoCE's class from one host to another, in the longest packets that get through.
     pub fn stream(&self, ends: [usize; 2]) -> Stream {
         let mtu = self.hosts.iter().map(|host| host.info.mtu).fold(4096, usize::min);
-        let size = self.shared.reach.and_then(|reach| reach.size).unwrap_or(mtu);
+        let size = self.shared.reach.as_ref().and_then(|reach| reach.size).unwrap_or(mtu);
         Stream::new(ends, self.roce.class(self.roce.dscp), size)
     }
 
-    /// The same in another class.
+    /// Like [`stream`](Self::stream), in another class. Its packets fit that class once
+    /// [`fit_classes`](Self::fit_classes) has run.
     pub fn stream_in(&self, dscp: u8, ends: [usize; 2]) -> Stream {
-        Stream { dscp, pcp: self.roce.class(dscp).1, ..self.stream(ends) }
+        let stream = self.stream(ends);
+        let size = self.shared.class_sizes.as_ref().and_then(|sizes| sizes.get(&dscp).copied());
+        Stream { dscp, pcp: self.roce.class(dscp).1, size: size.unwrap_or(stream.size), ..stream }
     }
 
     /// How far apart two hosts may act when they are told the same time.
@@ -225,7 +329,10 @@ impl<'a> Session<'a> {
         let Stage { check, start, before, own, all } = self.stage;
         let done = before + own.min((self.now() - start) as f64 / self.span as f64);
         ensure!(self.observer.goes_on(check, done / all), "interrupted");
-        let replies = self.bench.ask((0..self.hosts.len()).map(request).collect())?;
+        let mut requests: Vec<_> = (0..self.hosts.len()).map(request).collect();
+        requests.rotate_left(self.rotation);
+        let mut replies = self.bench.ask(requests)?;
+        replies.rotate_right(self.rotation);
         for (host, (reply, _)) in self.hosts.iter().zip(&replies) {
             if let Reply::Failed(error) = reply {
                 bail!("{}: {error}", host.info.name);
@@ -306,7 +413,49 @@ impl<'a> Session<'a> {
         self.ask_all(|host| Request::Connect(peers[host].clone())).map(drop)
     }
 
+    /// Gives each agent its request, and returns what the two ends of each stream have then sent.
+    fn ask_sent(
+        &mut self,
+        trial: &Trial,
+        request: impl Fn(usize) -> Request,
+    ) -> Result<Vec<Count>> {
+        let sent =
+            self.ask(request, |reply| if let Reply::Sent(it) = reply { Some(it) } else { None })?;
+        let count = |(index, stream): (usize, &Stream)| {
+            let of = |host: usize| sent[host].get(index).copied().unwrap_or_default();
+            let data = if stream.is_to_arrive() { of(stream.from).data } else { 0 };
+            // Under DCQCN nobody counts ACKs one by one, so they are not worth a wait.
+            let replies = if stream.traffic == Traffic::Dcqcn { 0 } else { of(stream.to).replies };
+            Count { data, replies }
+        };
+        Ok(trial.streams.iter().enumerate().map(count).collect())
+    }
+
+    /// Waits for the packets that have been `sent`, and for those that answer them.
+    fn drain(&mut self, trial: &Trial, mut sent: Vec<Count>) -> Result<()> {
+        // A wait of less than some frames would leave the queue to the next trial.
+        let link = self.info(self.receiver()).link_bps;
+        let rate = self.shared.congestion.as_ref().map_or(link, |it| it.capacity);
+        let frames = self.stream([0, 0]).at(rate).gap.saturating_mul(8).min(PATIENCE);
+        let patience = if trial.hasty { frames.max(self.span / 25) } else { PATIENCE };
+        for _ in 0..DRAINS {
+            let by_now = self.ask_sent(trial, |_| Request::Drain(sent.clone(), patience))?;
+            if by_now == std::mem::replace(&mut sent, by_now.clone()) {
+                break;
+            }
+        }
+        // CNPs are still on their way, and some NICs' counters are late.
+        let lag = self.hosts.iter().map(|host| host.info.counter_lag_ns).max().unwrap_or(0);
+        self.sleep(lag.min(4 * PATIENCE) + if trial.hasty { 0 } else { self.margin() });
+        Ok(())
+    }
+
+    /// Runs a trial that only the running check uses.
     pub fn run(&mut self, trial: Trial) -> Result<Outcome> {
+        self.run_for(self.stage.check.purpose(), trial)
+    }
+
+    pub fn run_for(&mut self, purpose: Purpose, trial: Trial) -> Result<Outcome> {
         self.prepare(&trial)?;
         if self.now() >= self.clocks.until {
             self.synchronise()?;
@@ -314,109 +463,19 @@ impl<'a> Session<'a> {
         let start = self.now() + 2 * self.clocks.round_trip + self.span / 100;
         let starts: Vec<_> =
             self.clocks.offsets.iter().map(|offset| start.saturating_add_signed(*offset)).collect();
-        let sent = self.ask(
-            |host| Request::Run(starts[host]),
-            |reply| if let Reply::Sent(it) = reply { Some(it) } else { None },
-        )?;
-        let streams = trial.streams.iter().enumerate();
-        let count = |(index, stream): (usize, &Stream)| {
-            sent[stream.from].get(index).filter(|_| stream.is_to_arrive()).copied()
-        };
-        let expected: Vec<_> = streams.map(count).map(Option::unwrap_or_default).collect();
-        // A wait of less than some frames would leave the queue to the next trial.
-        let drain = self
-            .shared
-            .congestion
-            .as_ref()
-            .map_or(self.info(self.receiver()).link_bps, |it| it.capacity);
-        let frames = self.stream([0, 0]).at(drain).gap.saturating_mul(8).min(PATIENCE);
-        let patience = if trial.hasty { frames.max(self.span / 25) } else { PATIENCE };
-        self.ask_all(|_| Request::Drain(expected.clone(), patience))?;
-        // CNPs are still on their way, and some NICs' counters are late.
-        let lag = self.hosts.iter().map(|host| host.info.counter_lag_ns).max().unwrap_or(0);
-        self.sleep(lag.min(4 * PATIENCE) + if trial.hasty { 0 } else { self.margin() });
+        let sent = self.ask_sent(&trial, |host| Request::Run(starts[host]))?;
+        self.drain(&trial, sent)?;
         let readings = self.ask(
             |_| Request::Finish,
             |reply| if let Reply::Finished(it) = reply { Some(*it) } else { None },
         )?;
         let mut outcome = Outcome { trial, readings };
-        self.book(&mut outcome, start - self.epoch);
+        self.book(purpose, &mut outcome, start - self.epoch);
         Ok(outcome)
     }
 
-    fn may_have_stormed(&self, outcome: &Outcome, host: usize) -> bool {
-        let is_lossless = |index: &usize| {
-            let stream = &outcome.trial.streams[*index];
-            let priority = self.roce.priority_of(stream.dscp);
-            stream.to == host
-                && (priority == self.roce.priority || self.info(host).lossless().has(priority))
-        };
-        let packets = outcome.packets(outcome.all().filter(is_lossless));
-        // A watchdog that forwards moves the loss to the host.
-        outcome.readings[host].pushed_back > 0 && packets.uncounted() + packets.lost_at_receiver > 0
+    /// Notes that the running check rests on trials that have been run before.
+    pub fn cite(&mut self, purpose: Purpose) {
+        self.ledger.cite(purpose, self.stage.check);
     }
-
-    fn book(&mut self, outcome: &mut Outcome, start: Nanos) {
-        self.storming = self
-            .storming
-            .or((0..self.hosts.len()).find(|host| self.may_have_stormed(outcome, *host)));
-        let packets: Packets = outcome.packets(outcome.all());
-        self.evidence.packets += packets;
-        if packets.lost_unplaced > 0 {
-            self.reset = self.reset.or(outcome.readings.iter().position(|it| it.reset().is_some()));
-        }
-        for (index, reading) in outcome.readings.iter_mut().enumerate() {
-            let host = &mut self.hosts[index];
-            let pauses = reading
-                .pauses
-                .pfc
-                .into_iter()
-                .enumerate()
-                .map(|(priority, count)| (format!("rx_prio{priority}_pause"), count));
-            let pauses = pauses.chain([("rx_link_pause".into(), reading.pauses.link_wide)]);
-            for (name, rise) in std::mem::take(&mut reading.counters)
-                .into_iter()
-                .chain(pauses)
-                .filter(|(_, rise)| *rise > 0)
-            {
-                *host.counters.entry(name).or_default() += rise;
-            }
-            let frames = reading.frames.drain(..);
-            host.frames.extend(
-                frames.map(|(time, len, head)| (start.saturating_add_signed(time), len, head)),
-            );
-            // Its own engine is the judge of whether a virtual link carries pauses.
-            if reading.pauses.total() > 0 && host.info.counts_pauses.is_none() {
-                host.info.counts_pauses = Some(true);
-            }
-            if reading.is_starved() && outcome.trial.stamped != Some(index) {
-                self.find(index, "it does not keep up with what arrives, so its own drops are not counted against the switch. Give it an idle core, or use a slower port");
-            }
-            if reading.tx_dropped > 0 {
-                self.find(index, "its kernel, driver or NIC refuses some frames or never sends them, which are not counted against the switch");
-            }
-        }
-    }
-}
-
-/// A rate in words, to three digits.
-pub fn show_rate(bps: f64) -> String {
-    Rate::from_bps(three_digits(bps)).to_string()
-}
-
-pub fn show_time(time: f64) -> String {
-    xroce_nic::units::show_time(three_digits(time) as Nanos)
-}
-
-pub fn show_size(bytes: f64) -> String {
-    xroce_nic::units::show_size(three_digits(bytes) as u64)
-}
-
-pub fn three_digits(value: f64) -> f64 {
-    format!("{value:.2e}").parse().unwrap_or(value)
-}
-
-/// `part` of `whole` as a percentage.
-pub fn show_share(part: f64, whole: f64) -> String {
-    format!("{}%", three_digits(100.0 * part / whole.max(f64::MIN_POSITIVE)))
 }

@@ -1,6 +1,6 @@
 //! A trial with what every host saw of it, and the sums over those.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::LazyLock;
 
 use crate::report::{Packets, Plot};
@@ -17,6 +17,13 @@ pub fn percentile(values: impl IntoIterator<Item = Time>, share: f64) -> Option<
     let mut values: Vec<_> = values.into_iter().collect();
     let index = (values.len().checked_sub(1)? as f64 * share).round() as usize;
     Some(*values.select_nth_unstable(index).1)
+}
+
+/// What went one way on one stream.
+struct Passage {
+    way: [usize; 2],
+    /// Sent, received and trimmed. The rest is still to be placed.
+    packets: Packets,
 }
 
 impl Outcome {
@@ -37,20 +44,77 @@ impl Outcome {
         0..self.trial.streams.len()
     }
 
-    /// Puts every packet of some streams down to a place. A host does not know which stream its
-    /// own drops were of, so these get the benefit of all of them.
+    /// The streams of each way, which is their source and their destination.
+    pub fn by_way(&self) -> BTreeMap<[usize; 2], Vec<usize>> {
+        let mut ways = BTreeMap::<_, Vec<_>>::new();
+        for (index, stream) in self.trial.streams.iter().enumerate() {
+            ways.entry(stream.ends()).or_default().push(index);
+        }
+        ways
+    }
+
+    /// The copies of a stream's data packets that its source did not send.
+    pub fn duplicates(&self, stream: usize) -> u64 {
+        // The source takes a resend for a late packet if its PSN is too old to remember.
+        let resent = self.sent(stream).repeated + self.sent(stream).reordered;
+        self.got(stream).repeated.saturating_sub(resent)
+    }
+
+    /// The ACKs, READ requests and CNPs of a stream that arrived beyond those that were sent.
+    pub fn duplicates_back(&self, stream: usize) -> u64 {
+        let (source, destination) = (self.sent(stream), self.got(stream));
+        source.replies.packets.saturating_sub(destination.replies.packets)
+            + source.cnps.saturating_sub(destination.cnps)
+    }
+
+    /// Puts every data packet of some streams down to a place.
     pub fn packets(&self, streams: impl IntoIterator<Item = usize>) -> Packets {
+        let passage = |index: usize| {
+            let (sent, got) = (self.sent(index).packets, self.got(index));
+            let duplicated = self.duplicates(index);
+            let received = got.packets.saturating_sub(duplicated).min(sent);
+            let trimmed = got.all_trimmed().min(sent - received);
+            let packets = Packets {
+                sent,
+                received,
+                trimmed,
+                damaged: got.damaged,
+                duplicated,
+                ..Packets::default()
+            };
+            Passage { way: self.trial.streams[index].ends(), packets }
+        };
+        let streams = streams.into_iter().filter(|index| self.trial.streams[*index].is_to_arrive());
+        self.place(streams.map(passage))
+    }
+
+    /// Like [`packets`](Self::packets), for the ACKs and READ requests that go against the data.
+    pub fn replies(&self, streams: impl IntoIterator<Item = usize>) -> Packets {
+        let passage = |index: usize| {
+            let (sent, came) = (self.got(index).replies.packets, &self.sent(index).replies);
+            let packets = Packets {
+                sent,
+                received: came.packets.min(sent),
+                damaged: came.damaged,
+                duplicated: came.packets.saturating_sub(sent),
+                ..Packets::default()
+            };
+            let Stream { from, to, .. } = self.trial.streams[index];
+            Passage { way: [to, from], packets }
+        };
+        self.place(streams.into_iter().map(passage))
+    }
+
+    /// Adds passages up, and says where their missing packets went. A host does not know which
+    /// stream its own drops were of, so these get the benefit of all of them.
+    fn place(&self, passages: impl Iterator<Item = Passage>) -> Packets {
         let (mut packets, mut senders, mut receivers) =
             (Packets::default(), BTreeSet::new(), BTreeSet::new());
-        for index in streams.into_iter().filter(|index| self.trial.streams[*index].is_to_arrive()) {
-            let (stream, sent, got) =
-                (&self.trial.streams[index], self.sent(index).packets, self.got(index));
-            let received = got.packets.min(sent);
-            let trimmed = got.all_trimmed().min(sent - received);
-            packets += Packets { sent, received, trimmed, ..Packets::default() };
-            if received + trimmed < sent {
-                senders.insert(stream.from);
-                receivers.insert(stream.to);
+        for Passage { way: [from, to], packets: more } in passages {
+            packets += more;
+            if more.received + more.trimmed < more.sent {
+                senders.insert(from);
+                receivers.insert(to);
             }
         }
         let missing = packets.sent - packets.received - packets.trimmed;
@@ -78,14 +142,15 @@ impl Outcome {
         if !self.packets(streams.clone()).is_in_doubt() {
             return None;
         }
-        streams.into_iter().find_map(|index| {
-            let Stream { from, to, .. } = self.trial.streams[index];
-            let (sender, receiver) = (&self.readings[from], &self.readings[to]);
-            let is_held =
-                (sender.audit.in_driver > 0).then_some("its driver had not finished sending");
-            let at_sender = sender.sending_doubt().or(is_held).map(|why| (from, why));
-            receiver.receiving_doubt().map(|why| (to, why)).or(at_sender)
-        })
+        streams.into_iter().find_map(|index| self.doubt_on(self.trial.streams[index].ends()))
+    }
+
+    /// An end of a way that may have lost packets without counting them, and why.
+    pub fn doubt_on(&self, [from, to]: [usize; 2]) -> Option<(usize, &str)> {
+        let (sender, receiver) = (&self.readings[from], &self.readings[to]);
+        let is_held = (sender.audit.in_driver > 0).then_some("its driver had not finished sending");
+        let at_sender = sender.sending_doubt().or(is_held).map(|why| (from, why));
+        receiver.receiving_doubt().map(|why| (to, why)).or(at_sender)
     }
 
     pub fn marked(&self, streams: impl IntoIterator<Item = usize>) -> u64 {
@@ -105,6 +170,16 @@ impl Outcome {
         let bins = 3 * BINS / 8..BINS;
         let time = self.trial.length as f64 * bins.len() as f64 / BINS as f64;
         tally.bins.get(bins).unwrap_or_default().iter().sum::<u64>() as f64 * 1e9 / time
+    }
+
+    /// The [steady](Self::steady) rate at which all its streams together arrived.
+    pub fn delivered(&self) -> f64 {
+        self.all().map(|stream| self.steady(self.got(stream))).sum()
+    }
+
+    /// The [steady](Self::steady) rate at which all its streams together were sent.
+    pub fn offered(&self) -> f64 {
+        self.all().map(|stream| self.steady(self.sent(stream))).sum()
     }
 
     /// Each sampled packet that arrived: when it left by its sender's clock, and its arrival.

@@ -7,9 +7,10 @@ use std::rc::Rc;
 use anyhow::Result;
 use xroce_nic::{Nanos, Rate};
 
-use super::{Marks, Method, Outcome, Session, percentile};
+use super::{Load, Marks, Method, Outcome, Purpose, Session, percentile};
 use crate::trial::{Hold, MAX_SAMPLES, Sample, Stream, Time, Trial};
 
+const SURGES: Purpose = Purpose::new("surges to a known depth", Load::Overload);
 const SHALLOWEST: f64 = 16e3;
 /// More than any switch lets one queue have.
 const DEEPEST: f64 = 128e6;
@@ -68,12 +69,21 @@ impl Survey {
     }
 }
 
+/// A sender's part in surges.
+struct Surger {
+    host: usize,
+    /// The rate at which it can send, in bits a second.
+    speed: f64,
+    /// Whether it must keep to that rate, or its packets would queue in an earlier switch.
+    is_paced: bool,
+}
+
 /// How to make a surge.
 struct Recipe {
     by_pause: bool,
     stamped: bool,
     capacity: f64,
-    speeds: Vec<f64>,
+    surgers: Vec<Surger>,
 }
 
 impl Recipe {
@@ -99,17 +109,20 @@ impl Session<'_> {
     fn held_surge(&self, recipe: &Recipe, depth: f64, time: Nanos) -> Option<Trial> {
         let (margin, size) = (self.margin(), self.stream([0, 0]).size.min(1024));
         let wire = Stream::wire_bytes(size) as f64;
-        let packets = (depth / wire / recipe.speeds.len() as f64).ceil();
-        let slowest = recipe.speeds.iter().copied().fold(f64::MAX, f64::min);
+        let packets = (depth / wire / recipe.surgers.len() as f64).ceil();
+        let slowest = recipe.surgers.iter().map(|it| it.speed).fold(f64::MAX, f64::min);
         let on = 3 * margin + time_for(1.1 * packets * wire, slowest);
         let period = on + margin + time_for(1.1 * depth, recipe.capacity);
         let rounds = (time / period).max(3).min(MAX_SAMPLES as u64 / packets as u64);
-        let burst = |from| Stream {
-            size,
-            start: margin,
-            burst: Some((packets as u64, period)),
-            sampled: true,
-            ..self.stream([from, self.receiver()])
+        let burst = |surger: &Surger| {
+            let stream = Stream {
+                size,
+                start: margin,
+                burst: Some((packets as u64, period)),
+                sampled: true,
+                ..self.stream([surger.host, self.receiver()])
+            };
+            if surger.is_paced { stream.at(surger.speed) } else { stream }
         };
         let hold = Hold {
             host: self.receiver(),
@@ -121,20 +134,20 @@ impl Session<'_> {
         };
         (on <= self.longest_hold() && rounds > 0).then(|| Trial {
             hold: Some(hold),
-            ..Trial::new(rounds * period, self.senders().map(burst))
+            ..Trial::new(rounds * period, recipe.surgers.iter().map(burst))
         })
     }
 
     /// The last sender bursts on top of a steady load from the others, so that the hosts need not
-    /// agree on the time. Stream n is sender n's, and then each has a trickle for its base delay.
+    /// agree on the time. Stream n is surger n's, and then each has a trickle for its base delay.
     fn timed_surge(&self, recipe: &Recipe, depth: f64, time: Nanos) -> Option<Trial> {
-        let (capacity, (last, others)) = (recipe.capacity, recipe.speeds.split_last()?);
+        let (capacity, (last, others)) = (recipe.capacity, recipe.surgers.split_last()?);
         let steady: Vec<_> = others
             .iter()
-            .map(|speed| (0.9 * speed).min(0.6 * capacity / others.len() as f64))
+            .map(|other| (0.9 * other.speed).min(0.6 * capacity / others.len() as f64))
             .collect();
         let base: f64 = steady.iter().sum();
-        let peak = (0.9 * last).min(1.6 * capacity - base);
+        let peak = (0.9 * last.speed).min(1.6 * capacity - base);
         let excess = Some(base + peak - capacity).filter(|excess| *excess > 0.1 * capacity)?;
         let rise = time_for(depth, excess);
         // The queue is empty for more than half of the time.
@@ -145,19 +158,17 @@ impl Session<'_> {
             .max(1024)
             .min(self.stream([0, 0]).size);
         let stream = |from| Stream { size, sampled: true, ..self.stream([from, self.receiver()]) };
-        let (burst, each) = (stream(others.len()).at(peak), stream(0).at(capacity).gap.max(1));
+        let (burst, each) = (stream(last.host).at(peak), stream(0).at(capacity).gap.max(1));
         let rounds = (time / period).max(3).min(MAX_SAMPLES as u64 * each / period);
         let burst = Stream {
             start: period / 4,
             burst: Some((rise.div_ceil(burst.gap.max(1)), period)),
             ..burst
         };
-        let loads =
-            steady.iter().enumerate().map(|(from, rate)| stream(from).at(*rate)).chain([burst]);
-        let trickles = self
-            .senders()
-            .map(|from| stream(from).at(0.03 * capacity / recipe.speeds.len() as f64));
-        let trial = Trial::new(rounds * period, loads.chain(trickles));
+        let loads = others.iter().zip(&steady).map(|(other, rate)| stream(other.host).at(*rate));
+        let trickle = 0.03 * capacity / recipe.surgers.len() as f64;
+        let trickles = recipe.surgers.iter().map(|surger| stream(surger.host).at(trickle));
+        let trial = Trial::new(rounds * period, loads.chain([burst]).chain(trickles));
         (rounds > 0 && period <= 2 * self.span)
             .then(|| Trial { stamped: recipe.stamped.then_some(self.receiver()), ..trial })
     }
@@ -192,7 +203,7 @@ impl Session<'_> {
         let Some(trial) = trial.filter(|trial| trial.length <= 12 * self.span) else {
             return Ok(Err(Limit::Hosts));
         };
-        let outcome = self.run(trial)?;
+        let outcome = self.run_for(SURGES, trial)?;
         let (packets, receiver) =
             (outcome.packets(outcome.all()), &outcome.readings[self.receiver()]);
         let mut survey = Survey { hardware_stamps: receiver.hardware_stamps, ..recipe.empty() };
@@ -221,10 +232,31 @@ impl Session<'_> {
         })
     }
 
+    /// Who surges, so that as far as possible only the receiver's port has a queue. Senders on other
+    /// switches come first.
+    fn surgers(&mut self, by_pause: bool) -> Result<Vec<Surger>> {
+        let (near, speeds) = (self.near_senders()?, self.speeds()?);
+        let mut far: Vec<_> = self.senders().filter(|sender| !near.contains(sender)).collect();
+        // Two of them could meet in an earlier switch. Without a hold or a near one, it takes both.
+        if by_pause || !near.is_empty() {
+            far.truncate(1);
+        }
+        let mut surgers = Vec::new();
+        for host in far {
+            let is_paced = by_pause || !near.is_empty();
+            let speed = if is_paced { 0.9 * self.delivered_alone(host)? } else { speeds[host] };
+            surgers.push(Surger { host, speed: speed.max(1.0), is_paced });
+        }
+        let unpaced = |host: usize| Surger { host, speed: speeds[host], is_paced: false };
+        surgers.extend(near.into_iter().map(unpaced));
+        Ok(surgers)
+    }
+
     /// Finds how deep the queue can be filled, and then gathers marks up to there.
     pub fn survey(&mut self) -> Result<Rc<Survey>> {
-        if let Some(survey) = &self.shared.survey {
-            return Ok(survey.clone());
+        if let Some(survey) = self.shared.survey.clone() {
+            self.cite(SURGES);
+            return Ok(survey);
         }
         let (congestion, honour) = (self.congestion()?, self.honour()?);
         let by_pause =
@@ -233,7 +265,7 @@ impl Session<'_> {
             by_pause,
             stamped: !by_pause,
             capacity: congestion.capacity,
-            speeds: self.speeds()?,
+            surgers: self.surgers(by_pause)?,
         };
         let (mut survey, mut clean, mut too_deep, mut halvings) = (recipe.empty(), 0f64, None, 0);
         while halvings < 3 && survey.limit != Limit::Saturated {
@@ -247,7 +279,6 @@ impl Session<'_> {
             } {
                 Err(limit) => (too_deep, survey.limit) = (Some(depth), limit),
                 Ok(rung) => {
-                    survey.add(&rung);
                     clean = depth;
                     // The curve needs only a little beyond where every packet is marked.
                     if let Some(full) =
@@ -255,6 +286,10 @@ impl Session<'_> {
                     {
                         (clean, survey.limit) =
                             (depth.min(1.3 * full + 2.0 * rung.resolution()), Limit::Saturated);
+                    }
+                    // What is deeper than that may have backed up into another switch, which marks too.
+                    if clean == depth || !self.near_senders()?.is_empty() {
+                        survey.add(&rung);
                     }
                 }
             }

@@ -36,6 +36,8 @@ fn a_wrong_plan_is_refused_with_its_place_and_the_fix() {
         ("ecn.kmax = 3000", "3000 has no unit"),
         ("ecn.kmin = 0.15", "0.15 has no unit"),
         ("format_version = 2", "needs a newer xroce"),
+        ("", "plan.toml is empty"),
+        ("\r\n", "plan.toml is empty"),
     ] {
         let error = of_file(text).unwrap_err();
         assert!(error.contains(problem), "{error}");

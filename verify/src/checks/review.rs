@@ -1,13 +1,75 @@
-//! What takes a FAIL back, whichever check gave it.
+//! Holds each check's judgement against all else that the run has seen.
 
 use anyhow::Result;
 
 use super::classification::{dscps, observe_all};
-use super::{Check, Judgement, unsure};
+use super::{Check, Explains, Judgement, fail, link, unsure};
 use crate::plan::USUAL_DSCP;
-use crate::session::{Seen, Session};
+use crate::report::Verdict;
+use crate::session::{Harm, Seen, Session, Trouble};
 
-pub fn review(session: &mut Session<'_>, check: Check, failure: Judgement) -> Result<Judgement> {
+/// A check whose FAIL accounts for what later ones see.
+#[derive(Clone, Copy, Debug)]
+pub struct Cause {
+    pub check: Check,
+    pub explains: Explains,
+}
+
+/// Revises what a check has concluded, given the `cause` that an earlier one has found.
+pub fn review(
+    session: &mut Session<'_>,
+    check: Check,
+    judgement: Judgement,
+    cause: Option<Cause>,
+) -> Result<Judgement> {
+    let troubles = session.ledger.close_check();
+    let mut judgement = with_troubles(session, judgement, &troubles, cause)?;
+    if judgement.verdict != Verdict::Fail {
+        return Ok(judgement);
+    }
+    if judgement.ways.is_empty() && check != Check::Dcbx {
+        let mut ways = session.ways_in();
+        // These have only the first sender send.
+        if matches!(check, Check::PfcHonoured | Check::PfcWatchdog | Check::Srv6) {
+            ways.truncate(1);
+        }
+        judgement = judgement.naming(session, &ways);
+    }
+    if let Some(cause) = cause.filter(|it| it.explains == Explains::Failures) {
+        judgement.causes = vec![format!("what {} found", cause.check)];
+        return Ok(judgement);
+    }
+    let judgement = doubt(session, check, judgement)?;
+    // The trials that the doubt took are not the next check's.
+    session.ledger.close_check();
+    Ok(judgement)
+}
+
+/// Takes in the harm that a check's trials met, though it was not looking for that.
+fn with_troubles(
+    session: &Session<'_>,
+    judgement: Judgement,
+    troubles: &[Trouble],
+    cause: Option<Cause>,
+) -> Result<Judgement> {
+    let is_sure = |it: &&Trouble| !matches!(it.harm, Harm::Loss | Harm::Stall);
+    let Some(trouble) = troubles.iter().find(is_sure).or(troubles.first()) else {
+        return Ok(judgement);
+    };
+    let is_known = cause.is_some_and(|cause| cause.explains == Explains::Everything);
+    if is_sure(&trouble) && !is_known && judgement.explains != Explains::Everything {
+        let failure = fail(&trouble.text, link::causes_of(trouble.harm).iter().copied())?;
+        return Ok(failure.on(session, [trouble.way]).explaining(Explains::Everything));
+    }
+    if judgement.verdict != Verdict::Pass {
+        return Ok(judgement);
+    }
+    let source = cause.filter(|_| is_known).map_or(Check::Link, |cause| cause.check);
+    Ok(judgement.doubted(&format!("But {}: see {source}", trouble.text)).on(session, [trouble.way]))
+}
+
+/// Takes back a FAIL that a host, or a wrong guess of RoCE's class, could have caused.
+fn doubt(session: &mut Session<'_>, check: Check, failure: Judgement) -> Result<Judgement> {
     if let Some(host) = session.reset.filter(|_| check != Check::Dcbx) {
         let name = session.name(host);
         session.find(host, "its link went down or its rings were made anew during a trial, which loses packets. See `dmesg` there, and the switch's log");
@@ -27,7 +89,15 @@ pub fn review(session: &mut Session<'_>, check: Check, failure: Judgement) -> Re
             &format!("But {name} did not keep up, and paused its port: give it an idle core, or use a slower port"),
         ));
     }
-    if matches!(check, Check::Trimming | Check::Srv6) {
+    if check == Check::Srv6 || failure.explains == Explains::Everything {
+        return Ok(failure);
+    }
+    if let Some(way) = session.cut_off(session.ways_in())? {
+        let why =
+            format!("But by now nothing gets {}: a link may be flapping", session.way_name(way));
+        return Ok(Judgement { causes: Vec::new(), ..failure }.doubted(&why).on(session, [way]));
+    }
+    if check == Check::Trimming {
         return Ok(failure);
     }
     match other_priority(session, check)? {

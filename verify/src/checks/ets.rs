@@ -1,0 +1,183 @@
+//! `ets`: RoCE's class and a lossy one compete for the receiver's port.
+
+use anyhow::Result;
+
+use super::{Judgement, fail, pass, skip, unsure};
+use crate::session::{Method, Outcome, Session, show_share};
+use crate::trial::{Hold, Stream, Trial};
+
+/// Without planned weights, RoCE must keep this share. It allows for weights of 1 and 9.
+const LEAST_SHARE: f64 = 0.09;
+/// How far a share may be from the plan's.
+const TOLERANCE: f64 = 0.1;
+const HELD_ROUNDS: usize = 3;
+
+/// How the port was shared.
+struct Contest {
+    /// RoCE's share of what the two classes got.
+    share: f64,
+    /// Whether RoCE had more to send than it got. Its share is then no less than it is entitled to.
+    is_roce_held: bool,
+    /// The same for the lossy class.
+    is_rival_held: bool,
+    ways: Vec<[usize; 2]>,
+}
+
+/// A lossy DSCP that carries packets, and whose queue is not meant to go first.
+fn rival(session: &mut Session<'_>) -> Result<Option<u8>> {
+    let dead = session.fit_classes()?;
+    let roce = &session.roce;
+    let lossless = session.plan.pfc.unwrap_or(session.info(0).lossless());
+    let is_fit = |dscp: &u8| {
+        let priority = roce.priority_of(*dscp);
+        let is_strict = session.plan.weights.is_some_and(|weights| weights.0[priority] == 0);
+        let is_own = [roce.priority, roce.priority_of(roce.cnp_dscp)].contains(&priority);
+        !is_own && !is_strict && !lossless.has(priority) && !dead.contains(dscp)
+    };
+    Ok((0..64).find(is_fit))
+}
+
+/// RoCE's share against a class by the plan's weights, if it has any.
+fn planned_share(session: &Session<'_>, rival: u8) -> Option<f64> {
+    let weights = session.plan.weights?.0.map(f64::from);
+    let (own, other) = (weights[session.roce.priority], weights[session.roce.priority_of(rival)]);
+    Some(if own == 0.0 { 1.0 } else { own / (own + other) })
+}
+
+/// A stream in RoCE's class or the rival's. Both have one size, since a scheduler may count packets.
+fn stream(session: &Session<'_>, dscp: u8, rival: u8, from: usize) -> Stream {
+    let way = [from, session.receiver()];
+    Stream { size: session.stream_in(rival, way).size, ..session.stream_in(dscp, way) }
+}
+
+/// Senders that meet only at the receiver's port send all they can, each class from half of them.
+fn by_load(session: &mut Session<'_>, rival: u8, senders: &[usize]) -> Result<Contest> {
+    let classes = [session.roce.dscp, rival].into_iter().cycle();
+    let sources = senders.iter().cycle().take(senders.len().max(2));
+    let streams = sources.zip(classes).map(|(from, dscp)| stream(session, dscp, rival, *from));
+    let outcome = session.run(Trial::new(session.span, streams))?;
+    let (own, others): (Vec<_>, Vec<_>) = outcome.all().partition(|stream| stream % 2 == 0);
+    let got =
+        |streams: &[usize]| streams.iter().map(|it| outcome.steady(outcome.got(*it))).sum::<f64>();
+    let sent =
+        |streams: &[usize]| streams.iter().map(|it| outcome.steady(outcome.sent(*it))).sum::<f64>();
+    let is_sound = !outcome.readings[session.receiver()].is_starved();
+    let is_held = |streams: &[usize]| is_sound && got(streams) < 0.95 * sent(streams);
+    let is_pushed_back = outcome.pauses().total() + outcome.marked(own.clone()) > 0;
+    let name = |stream: usize| {
+        let Stream { from, dscp, .. } = outcome.trial.streams[stream];
+        (stream, format!("DSCP {dscp} from {}", session.name(from)))
+    };
+    let plot = outcome.rates_plot("RoCE against a lossy class", outcome.all().map(name));
+    session.evidence.plots.push(plot);
+    Ok(Contest {
+        share: got(&own) / (got(&own) + got(&others)).max(1.0),
+        is_roce_held: is_held(&own) || is_sound && is_pushed_back,
+        is_rival_held: is_held(&others),
+        ways: senders.iter().map(|from| [*from, session.receiver()]).collect(),
+    })
+}
+
+/// The share of stream 0 among the arrivals, from its first until either stream ends.
+fn share_while_draining(outcome: &Outcome) -> Option<f64> {
+    let places = |stream: usize| outcome.got(stream).samples.iter().map(|sample| sample.2);
+    let held = outcome.readings.last()?.holds.first().filter(|held| held.unbroken)?;
+    let burst = outcome.got(0);
+    if burst.first < held.until
+        || outcome.sent(0).last > held.until
+        || outcome.readings.last()?.is_starved()
+    {
+        return None;
+    }
+    let both = places(0).next()?..=places(0).max()?.min(places(1).max()?);
+    let [own, other] =
+        [0, 1].map(|it| places(it).filter(|place| both.contains(place)).count() as f64);
+    Some(own / (own + other).max(1.0))
+}
+
+/// A burst of RoCE waits behind a hold. Once let go, it drains against the rival at the port's rate.
+fn by_hold(session: &mut Session<'_>, rival: u8) -> Result<Option<Contest>> {
+    let (capacity, speed) = (session.congestion()?.capacity, session.delivered_alone(0)?);
+    let depth = 0.8 * session.survey()?.marks[1].deepest();
+    if speed < 0.9 * capacity || depth == 0.0 {
+        return Ok(None);
+    }
+    let burst = stream(session, session.roce.dscp, rival, 0).at(0.9 * speed);
+    let packets = (depth as u64 / Stream::wire_bytes(burst.size)).max(4);
+    let (margin, drain) = (session.margin(), packets * burst.gap);
+    let on = (3 * margin + drain).min(session.longest_hold());
+    let length = on + margin + 16 * drain;
+    let burst = Stream { start: margin, burst: Some((packets, length)), sampled: true, ..burst };
+    let flood = Stream { start: margin + drain, sampled: true, ..stream(session, rival, rival, 0) };
+    let (host, priority) = (session.receiver(), session.roce.priority);
+    let hold = Hold { host, priority, start: 0, on, period: length, rounds: 1 };
+    let trial = Trial { hold: Some(hold), ..Trial::new(length, [burst, flood]) };
+    let mut shares = Vec::new();
+    for _ in 0..HELD_ROUNDS {
+        shares.extend(share_while_draining(&session.run(trial.clone())?));
+    }
+    // A sender that stalls, and a scheduler's first turn, only ever favour RoCE.
+    let share = shares.into_iter().reduce(f64::min);
+    let ways = vec![[0, host]];
+    Ok(share.map(|share| Contest { share, is_roce_held: true, is_rival_held: true, ways }))
+}
+
+fn judge(
+    session: &mut Session<'_>,
+    rival: u8,
+    contest: &Contest,
+    is_exact: bool,
+) -> Result<Judgement> {
+    let Contest { share, is_roce_held, is_rival_held, .. } = *contest;
+    session.count("lossy_dscp", rival);
+    session.measure("roce_share", share);
+    let mut found =
+        format!("RoCE kept {} of the port against DSCP {rival}", show_share(share, 1.0));
+    let planned = planned_share(session, rival);
+    if let Some(planned) = planned {
+        found += &format!(", where the plan's weights give it {}", show_share(planned, 1.0));
+    }
+    let least = planned.map_or(LEAST_SHARE, |planned| (planned - TOLERANCE).max(planned / 2.0));
+    let most = planned.map_or(f64::MAX, |planned| planned + TOLERANCE);
+    let causes = [
+        "the queues' weights are wrong, or one of them has strict priority".into(),
+        format!("DSCP {rival} and DSCP {} share a queue", session.roce.dscp),
+    ];
+    if share < least && is_roce_held || share > most && is_rival_held && is_exact {
+        return Ok(fail(found, causes)?.naming(session, &contest.ways));
+    }
+    // A class that had nothing more to send says only that it may have at least that much.
+    let is_shown = is_rival_held && (is_roce_held || most >= 1.0);
+    if (least..=most).contains(&share) && is_shown {
+        return pass(found);
+    }
+    unsure(format!(
+        "{found}. But the two classes did not both have more to send than they got: add a sender on the receiver's switch, or slow the receiver's port"
+    ))
+}
+
+pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
+    let Some(rival) = rival(session)? else {
+        return skip("there is no lossy class that shares the port by weight");
+    };
+    let Some(method) = session.congestion()?.method else {
+        return unsure(session.never_congested()?);
+    };
+    // Two senders behind other switches could meet before they get to the receiver's.
+    let mut senders = session.near_senders()?;
+    senders.extend(session.senders().find(|sender| !senders.contains(sender)));
+    let is_slower = session.speeds()?[senders[0]] > 1.5 * session.congestion()?.capacity;
+    if method != Method::Pause && (senders.len() > 1 || is_slower) {
+        let contest = by_load(session, rival, &senders)?;
+        return judge(session, rival, &contest, true);
+    }
+    if session.honour()?.tight > 0
+        && let Some(contest) = by_hold(session, rival)?
+    {
+        return judge(session, rival, &contest, false);
+    }
+    let receiver = session.name(session.receiver());
+    unsure(format!(
+        "these hosts cannot make two classes compete at the port of {receiver} alone: add a sender on its switch, or slow that port"
+    ))
+}
