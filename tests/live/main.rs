@@ -32,4 +32,5 @@ mod tools;
 mod verbs;
 mod verbs_linux;
 mod verify;
+mod verify_bridge;
 mod verify_ssh;

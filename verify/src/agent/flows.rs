@@ -136,11 +136,15 @@ impl Flows {
 
     /// Takes completions and posts what is due. Returns the time at which it is next due.
     pub fn step(&mut self, engine: &mut Engine, time: Time) -> Nanos {
-        let Ok(time) = Nanos::try_from(time) else { return 0 };
+        // A peer whose clock is ahead starts early. Its messages must be checked as they come.
+        let (has_begun, time) = (time >= 0, time.max(0) as Nanos);
         while let Ok(Some(completion)) = engine.poll_cq(self.cq) {
             let end = &mut self.ends[completion.id as usize];
             end.complete(engine, &self.region, &completion, time);
             self.due = self.due.min(end.due());
+        }
+        if !has_begun {
+            return 0;
         }
         if time >= self.length && self.due != NEVER {
             for end in self.ends.iter_mut().filter(|end| end.stream.requester() == self.me) {

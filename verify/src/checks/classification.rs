@@ -52,7 +52,11 @@ fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> 
     let hasty = session.is_planned_lossless(dscp) != Some(true);
     let length = if dscp == session.roce.dscp { session.span } else { session.span / 4 };
     let trial = Trial { hasty, ..session.overload(dscp, length, method) };
-    let outcome = session.run_for(EACH_DSCP, trial)?;
+    let mut outcome = session.run_for(EACH_DSCP, trial)?;
+    // A pause has to fill every switch on its way before it reaches a sender.
+    if !hasty && length < session.span && !session.is_pressed(&outcome, outcome.all()) {
+        outcome = session.run_for(EACH_DSCP, session.overload(dscp, session.span, method))?;
+    }
     let (pauses, pressed) = (outcome.pauses(), session.is_pressed(&outcome, outcome.all()));
     let lossless = pauses.total() > 0;
     let (packets, marks) = (outcome.packets(outcome.all()), outcome.marked(session.witnesses()?));

@@ -77,9 +77,11 @@ fn waits(session: &mut Session<'_>, outcome: &Outcome) -> Option<Waits> {
             .map(|(left, arrival)| (*left as f64 / 1e6, (arrival.1 - left - least) as f64 / 1e3)),
     );
     session.evidence.plots.push(plot);
+    // Behind a hold, only the few packets wait that were sent before the pause came.
+    let waiting = if outcome.trial.hold.is_some() { 0.99 } else { 0.75 };
     Some(Waits {
         cnps: (loaded - idle).max(0) as f64,
-        data: (percentile(outcome.delays(1, 0.5..1.0), 0.75)? - least) as f64,
+        data: (percentile(outcome.delays(1, 0.5..1.0), waiting)? - least) as f64,
         jitter: (percentile(before(), 0.75)? - before().min()?) as f64,
     })
 }
@@ -122,7 +124,10 @@ fn under_load(session: &mut Session<'_>, dscp: u8) -> Result<Judgement> {
     let has_queued = session.is_pressed(&outcome, outcome.all().skip(1))
         && data > 2.0 * (frames + drift) + jitter;
     let waits = format!("{} where reverse data waits {}", show_time(cnps), show_time(data));
-    if !has_queued || cnps < 0.15 * data + frames + 25_000.0 {
+    // A receiver that pauses in software sends its CNPs behind what is in its driver's ring.
+    let in_ring =
+        8e9 * session.info(receiver).overrun_bytes as f64 / session.info(receiver).link_bps;
+    if !has_queued || cnps < 0.15 * data + frames + in_ring + 25_000.0 {
         let is_shown = has_queued && cnps < 0.5 * data;
         return if is_shown { pass(format!("they wait {waits}")) } else { unsure(NO_QUEUE) };
     }

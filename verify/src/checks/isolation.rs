@@ -53,11 +53,13 @@ fn beside_the_queue(
         got.marked,
         got.packets
     );
+    // A small weight makes it wait too, but only a queue that is starved waits for the trial's end.
+    let is_starved = added > outcome.trial.length as Time / 5;
     match waits {
         true if due >= 20 && 2 * got.marked > due => {
             fail(format!("{seen}, as in the congested queue"), [same_queue])
         }
-        false if due >= 20 && got.marked == 0 => pass(flowed),
+        _ if due >= 20 && got.marked == 0 && !(waits && is_starved) => pass(flowed),
         _ => unsure(format!(
             "{seen}, which does not tell whether it has a queue of its own. That takes marks on RoCE's (see ecn-marking) and steady timing, or a receiver that can send pause frames"
         )),

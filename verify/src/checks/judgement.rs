@@ -12,6 +12,8 @@ use crate::session::Session;
 pub enum Explains {
     #[default]
     Nothing,
+    /// It is the likeliest cause if a check fails that needs RoCE's class to be set up right.
+    Effects,
     /// They can run, but if they fail, this is why.
     Failures,
     /// Their traffic would suffer from it too, so they could not judge what they saw.

@@ -35,11 +35,22 @@ pub fn review(
         }
         judgement = judgement.naming(session, &ways);
     }
-    if let Some(cause) = cause.filter(|it| it.explains == Explains::Failures) {
-        judgement.causes = vec![format!("what {} found", cause.check)];
-        return Ok(judgement);
+    match cause {
+        Some(Cause { check: earlier, explains: Explains::Failures }) => {
+            judgement.causes = vec![format!("what {earlier} found")];
+            return Ok(judgement);
+        }
+        Some(Cause { check: earlier, explains: Explains::Effects }) if check.rests_on_class() => {
+            judgement.causes.insert(0, format!("what {earlier} found"));
+        }
+        _ => {}
     }
-    let judgement = doubt(session, check, judgement)?;
+    let mut judgement = doubt(session, check, judgement)?;
+    let is_of_class =
+        matches!(check, Check::Classification | Check::EcnMarking | Check::PfcLossless);
+    if is_of_class && judgement.verdict == Verdict::Fail {
+        judgement.explains = judgement.explains.max(Explains::Effects);
+    }
     // The trials that the doubt took are not the next check's.
     session.ledger.close_check();
     Ok(judgement)
@@ -78,6 +89,9 @@ fn doubt(session: &mut Session<'_>, check: Check, failure: Judgement) -> Result<
             &format!("But the link of {name} was reset meanwhile: run it again"),
         ));
     }
+    if check == Check::Dcbx && session.ledger.has_met(Harm::Damage) {
+        return Ok(failure.doubted("But frames are damaged on the way, and LLDP has no ICRC"));
+    }
     // These judge headers, advertisements and routes, which no watchdog changes.
     if matches!(check, Check::Path | Check::Dcbx | Check::Ecmp) {
         return Ok(failure);
@@ -92,7 +106,9 @@ fn doubt(session: &mut Session<'_>, check: Check, failure: Judgement) -> Result<
     if check == Check::Srv6 || failure.explains == Explains::Everything {
         return Ok(failure);
     }
-    if let Some(way) = session.cut_off(session.ways_in())? {
+    // A watchdog may still be dropping RoCE's class.
+    let dscp = if check == Check::PfcWatchdog { session.roce.cnp_dscp } else { session.roce.dscp };
+    if let Some(way) = session.cut_off_in(dscp, session.ways_in())? {
         let why =
             format!("But by now nothing gets {}: a link may be flapping", session.way_name(way));
         return Ok(Judgement { causes: Vec::new(), ..failure }.doubted(&why).on(session, [way]));

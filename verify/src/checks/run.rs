@@ -102,6 +102,16 @@ fn unplanned(session: &Session<'_>, check: Check) -> Option<String> {
         .then(|| format!("the plan has no ECN on priority {priority}"))
 }
 
+/// Whether a check will say that these hosts or this plan cannot run it, before it sends anything.
+fn will_skip_itself(session: &mut Session<'_>, check: Check) -> Result<bool> {
+    Ok(match check {
+        Check::Trimming => session.plan.trimming.is_none(),
+        Check::Fairness => session.senders().len() < 2,
+        Check::Ecmp => session.plan.ecmp.is_none() && session.reach()?.farthest().1 < 2,
+        _ => check.needs_pauses() && session.cannot_pause(session.receiver()).is_some(),
+    })
+}
+
 /// The checks on one receiver's port.
 struct Round<'a> {
     options: &'a Options,
@@ -116,8 +126,7 @@ impl Round<'_> {
         if matches!(check, Check::Link | Check::Path | Check::Dcbx) {
             return Ok(None);
         }
-        // It says itself that it is skipped.
-        if check == Check::Trimming && session.plan.trimming.is_none() {
+        if will_skip_itself(session, check)? {
             return Ok(None);
         }
         let reach = session.reach()?;
@@ -188,7 +197,7 @@ impl Round<'_> {
             result.confirm = commands::of(*check, plan, heard.as_ref());
             if *check == Check::PfcLossless
                 && result.verdict == Verdict::Pass
-                && self.cause.is_none()
+                && self.cause.is_none_or(|cause| cause.explains == Explains::Effects)
                 && let Some(judgement) = pfc::later_loss(session)?
             {
                 conclude(result, judgement);

@@ -16,8 +16,15 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     session.fit_classes()?;
     // A lossy queue cannot be paused.
     let outcome = session.run(session.overload(dscp, session.span, Method::Incast))?;
-    let (packets, tallies) =
-        (outcome.packets(outcome.all()), || outcome.all().map(|index| outcome.got(index)));
+    // Only the receiver's port can have trimmed the packets of a sender on its own switch.
+    let mut witnesses = session.near_senders()?;
+    witnesses.retain(|sender| outcome.got(*sender).all_trimmed() > 0);
+    let is_at_receiver = !witnesses.is_empty();
+    if !is_at_receiver {
+        witnesses = outcome.all().collect();
+    }
+    let packets = outcome.packets(outcome.all());
+    let tallies = || witnesses.iter().map(|sender| outcome.got(*sender));
     let dscps: BTreeSet<_> = tallies().flat_map(|tally| tally.trimmed.keys().copied()).collect();
     let size = tallies().map(|tally| tally.trimmed_length).max().unwrap_or(0);
     session.count("sent", packets.sent);
@@ -57,10 +64,12 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let is_stray =
         !planned.dscps.is_empty() && dscps.iter().any(|dscp| !planned.dscps.contains(dscp));
     if is_stray || planned.size.is_some_and(|planned| planned.abs_diff(size) > SLACK) {
-        return fail(
+        let failure = fail(
             format!("{found}, against the plan"),
             ["the trimming size or DSCP differs from the plan"],
-        );
+        )?;
+        let doubt = session.cannot_tell_which_queue("trimmed them");
+        return Ok(if is_at_receiver { failure } else { failure.doubted(&doubt) });
     }
     if 10 * packets.uncounted() > packets.trimmed {
         let failure = fail(
@@ -68,6 +77,10 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
             ["the queue for trimmed packets is too small, or is not served first"],
         )?;
         return Ok(failure.unless(session, outcome.doubt(outcome.all())));
+    }
+    if !is_at_receiver {
+        let receiver = session.name(session.receiver());
+        session.leave_untested(format!("whether it is the port of {receiver} that trims"));
     }
     pass(format!("{found}, and {} dropped", packets.uncounted()))
 }

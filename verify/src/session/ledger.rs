@@ -106,6 +106,11 @@ impl Ledger {
         self.troubles.iter().filter(|it| cited.contains(it.purpose)).cloned().collect()
     }
 
+    /// Whether any trial of this round has met such harm.
+    pub fn has_met(&self, harm: Harm) -> bool {
+        self.troubles.iter().any(|trouble| trouble.harm == harm)
+    }
+
     /// Forgets what held only for one order of the hosts.
     pub fn close_round(&mut self) {
         self.troubles.clear();
@@ -156,7 +161,7 @@ impl Session<'_> {
         for (to, reading) in outcome.readings.iter().enumerate() {
             for (&from, count) in reading.damaged.iter().filter(|it| *it.0 < outcome.readings.len())
             {
-                let what = format!("{count} frames had a bad ICRC");
+                let what = format!("{count} of the frames had a bad ICRC");
                 self.note_trouble(purpose, Harm::Damage, [from, to], what);
             }
         }
@@ -167,7 +172,7 @@ impl Session<'_> {
             let duplicates_back = sum(&|stream| outcome.duplicates_back(stream));
             for (way, count) in [(way, duplicates), (back, duplicates_back)] {
                 if count > 0 {
-                    let what = format!("{count} packets arrived twice");
+                    let what = format!("{count} of the packets arrived twice");
                     self.note_trouble(purpose, Harm::Duplication, way, what);
                 }
             }
@@ -208,7 +213,8 @@ impl Session<'_> {
         for ((way, dscp), streams) in groups {
             let packets = outcome.packets(streams);
             // What is lost on the way to a host that does not keep up may be that host's doing.
-            if packets.lost_in_fabric > 0 && !outcome.readings[way[1]].is_starved() {
+            let is_hosts = outcome.readings[way[1]].is_starved();
+            if packets.lost_in_fabric > 0 && packets.received > 0 && !is_hosts {
                 let pauses = outcome.readings[way[0]].pauses.pfc[self.roce.priority_of(dscp)];
                 let loss = LosslessLoss { way, dscp, packets, pauses, purpose: purpose.name };
                 self.ledger.lossless_losses.push(loss);

@@ -151,7 +151,12 @@ impl Session<'_> {
 
     /// The first of these ways on which no RoCE data gets through, if there is one.
     pub fn cut_off(&mut self, ways: Vec<[usize; 2]>) -> Result<Option<[usize; 2]>> {
-        let probe = |way: &[usize; 2]| Stream { size: 64, ..self.stream(*way) };
+        self.cut_off_in(self.roce.dscp, ways)
+    }
+
+    /// Like [`cut_off`](Self::cut_off), in any class.
+    pub fn cut_off_in(&mut self, dscp: u8, ways: Vec<[usize; 2]>) -> Result<Option<[usize; 2]>> {
+        let probe = |way: &[usize; 2]| Stream { size: 64, ..self.stream_in(dscp, *way) };
         let probes = ways.iter().map(probe).flat_map(Self::from_some_ports).collect();
         let outcome = self.run_for(REACH, self.in_turns(probes, 1))?;
         let by_way = outcome.by_way();

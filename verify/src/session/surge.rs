@@ -63,8 +63,11 @@ impl Survey {
     }
 
     fn add(&mut self, more: &Self) {
+        // The first, short surges have too few packets to say much about the timing.
+        let [own, added] = [&*self, more].map(|survey| survey.marks[0].totals().0 as f64);
+        self.jitter = (own * self.jitter + added * more.jitter) / (own + added).max(1.0);
+        self.frame = self.frame.max(more.frame);
         self.marks.iter_mut().zip(&more.marks).for_each(|(own, more)| own.merge(more));
-        (self.frame, self.jitter) = (self.frame.max(more.frame), self.jitter.max(more.jitter));
         self.hardware_stamps = more.hardware_stamps;
     }
 }
@@ -151,7 +154,7 @@ impl Session<'_> {
         let excess = Some(base + peak - capacity).filter(|excess| *excess > 0.1 * capacity)?;
         let rise = time_for(depth, excess);
         // The queue is empty for more than half of the time.
-        let period = 9 * (rise + time_for(depth, capacity - base)) / 4;
+        let period = 5 * (rise + time_for(depth, capacity - base)) / 2;
         // Short packets measure more finely, where the port is slow enough for them.
         let size = ((capacity / 8.0 / MOST_PACKETS) as usize)
             .next_power_of_two()

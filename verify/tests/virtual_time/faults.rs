@@ -84,7 +84,7 @@ table! {
     global_pause "global-pause" "global pause"
         must "pfc-isolation pfc-lossless pfc-honoured" may "",
     dscp_untrusted "dscp-untrusted" "DSCP is not trusted"
-        must "classification pfc-lossless ecn-marking pfc-honoured" may "cnp trimming",
+        must "classification pfc-lossless ecn-marking pfc-honoured" may "cnp ets trimming",
     dscp_rewritten "dscp-rewritten" "the DSCP is rewritten"
         must "path" may "srv6",
     ecn_cleared "ecn-cleared" "ECN bits are cleared"
@@ -131,7 +131,7 @@ fn a_correct_fabric_passes_ecmp_too() {
     let fabric = "topology.leaves=2 topology.spines=4 topology.uplink_rate=100G";
     let run = Run::new("correct", Model::Virtual).set(fabric).plan("ecmp.paths=4");
     let found = run.with(|run| run.hosts[2].0 = "h4").go();
-    assert_eq!(found.with_verdict(Pass).len(), 15, "{found}");
+    assert_eq!(found.with_verdict(Pass).len(), 17, "{found}");
 }
 
 #[test]

@@ -12,6 +12,11 @@ pub fn physical(change: impl FnOnce(&mut Physical)) -> Model {
     Model::Physical(model)
 }
 
+/// The correct switch, between virtual hosts.
+pub fn correct() -> Run {
+    Run::new("correct", Model::Virtual)
+}
+
 /// A run that has not begun: three hosts at 25 Gb/s, and the correct switch with its plan.
 pub struct Run {
     case: &'static str,
@@ -39,6 +44,25 @@ impl Run {
     /// Changes keys of the scenario.
     pub fn set(mut self, settings: &str) -> Self {
         self.settings.extend(settings.split(' ').map(String::from));
+        self
+    }
+
+    /// Gives the scenario one `[[fault]]`, with these keys.
+    pub fn fault(mut self, keys: &str) -> Self {
+        self.settings.push(format!("fault=[{{ {keys} }}]"));
+        self
+    }
+
+    /// Gives the scenario one `[[override]]`, with these keys.
+    pub fn overridden(mut self, keys: &str) -> Self {
+        self.settings.push(format!("override=[{{ {keys} }}]"));
+        self
+    }
+
+    /// Takes these hosts, of which the last receives.
+    pub fn between(mut self, names: &[&'static str]) -> Self {
+        let model = self.hosts[0].1;
+        self.hosts = names.iter().map(|name| (*name, model)).collect();
         self
     }
 
@@ -124,6 +148,29 @@ impl Found {
             check.verdict == verdict && is_said,
             "{name} is not {verdict} with {words:?}:\n{self}"
         );
+        self
+    }
+
+    /// Asserts that a check fails with these words, and no other check fails.
+    #[track_caller]
+    pub fn fails_only(&self, name: &str, words: &str) -> &Self {
+        assert_eq!(self.with_verdict(Verdict::Fail), [name], "{self}");
+        self.has(name, Verdict::Fail, words)
+    }
+
+    /// Asserts which directions a check names, each as in `h1>h3`.
+    #[track_caller]
+    pub fn on_ways(&self, name: &str, ways: &[&str]) -> &Self {
+        let named = self.check(name).ways.iter().map(|way| format!("{}>{}", way.from, way.to));
+        let mut named: Vec<_> = named.collect();
+        named.sort();
+        assert_eq!(named, ways, "{self}");
+        self
+    }
+
+    #[track_caller]
+    pub fn passes(&self) -> &Self {
+        assert_eq!(self.0.verdict, Verdict::Pass, "{self}");
         self
     }
 

@@ -175,6 +175,9 @@ fn describe(direction: &Direction, symptom: Symptom, way: &str) -> Description {
         );
         causes.insert(0, "one ECMP path or LAG member is at fault".into());
     }
+    if direction.packets.received + direction.flood_packets == 0 {
+        causes.insert(0, "an ACL, a missing route or VLAN, or a dead link blocks that way".into());
+    }
     let mut sent: u64 = lots.iter().map(|lot| lot.sent).sum();
     if symptom == Symptom::Reordering {
         sent += direction.flood_packets;
@@ -255,6 +258,17 @@ impl Census {
             }
             None => *self.stalled.entry(stream.ends()).or_default() += 1,
         }
+    }
+
+    /// Whether any packet has arrived at this host.
+    pub fn has_reached(&self, host: usize) -> bool {
+        let mut inward = self.directions.iter().filter(|([_, to], _)| *to == host);
+        inward.any(|(_, direction)| direction.packets.received + direction.flood_packets > 0)
+    }
+
+    /// Leaves these ways unjudged.
+    pub fn set_aside(&mut self, ways: &[[usize; 2]]) {
+        self.directions.retain(|way, _| !ways.contains(way));
     }
 
     pub fn checked(&self) -> u64 {

@@ -52,9 +52,9 @@ fn from_each_port(session: &mut Session<'_>, stream: &Stream) -> Result<Vec<Stre
     Ok((1..=ports).map(|label| Stream { flow_label: Some(label), ..stream.clone() }).collect())
 }
 
-/// Floods each way. Returns the floods between hosts that reach each other, and the silent ways.
-fn flood_all(session: &mut Session<'_>) -> Result<(Vec<Flood>, Vec<[usize; 2]>)> {
-    let reach = session.reach()?;
+/// Floods each way, those to the receiver first.
+fn flood_all(session: &mut Session<'_>) -> Result<Vec<Flood>> {
+    session.reach()?;
     let mut floods = Vec::new();
     for way in session.ways_in() {
         floods.push(rate::flood(session, way)?);
@@ -63,17 +63,30 @@ fn flood_all(session: &mut Session<'_>) -> Result<(Vec<Flood>, Vec<[usize; 2]>)>
     for way in session.ways_back() {
         floods.push(rate::flood(session, way)?);
     }
-    let is_silent = |flood: &&Flood| flood.received == 0 && reach.cut_off.contains(&flood.way);
-    let silent: Vec<_> = floods.iter().filter(is_silent).map(|flood| flood.way).collect();
-    // RC needs both directions.
-    floods.retain(|flood| !silent.iter().any(|way| way.iter().all(|it| flood.way.contains(it))));
-    Ok((floods, silent))
+    Ok(floods)
+}
+
+/// The ways to hosts that get RoCE from nobody. Their own NICs may be the cause.
+fn ways_to_deaf_hosts(session: &mut Session<'_>, census: &Census) -> Result<Vec<[usize; 2]>> {
+    let mut deaf = Vec::new();
+    for host in (0..session.hosts.len()).filter(|host| !census.has_reached(*host)) {
+        let mut is_reached = false;
+        for other in session.senders().filter(|other| *other != host) {
+            is_reached = is_reached || session.cut_off(vec![[other, host]])?.is_none();
+        }
+        if !is_reached {
+            deaf.extend(session.ways().into_iter().filter(|[_, to]| *to == host));
+        }
+    }
+    Ok(deaf)
 }
 
 pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
-    let (floods, silent) = flood_all(session)?;
-    let census = sweep::all(session, &floods)?;
+    let floods = flood_all(session)?;
+    let mut census = sweep::all(session, &floods)?;
     census.record(session);
+    let silent = ways_to_deaf_hosts(session, &census)?;
+    census.set_aside(&silent);
     let mut harm = census.judge(session)?;
     if let Some(failure) = harm.take_if(|harm| harm.verdict == Verdict::Fail) {
         return Ok(failure.explaining(Explains::Everything));

@@ -25,7 +25,7 @@ const ATTEMPTS: usize = 3;
 /// RC's windows, in multiples of the first.
 const WINDOWS: [u32; 4] = [1, 1, 4, 16];
 /// The packets that each source port sends in its turn, at least.
-const TRAIN: u64 = 48;
+const TRAIN: u64 = 64;
 
 /// What held a flood below the rate of its sender's link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -194,7 +194,10 @@ fn slow_path(session: &mut Session<'_>, flood: &Flood) -> Result<Option<Judgemen
     };
     let usual = expected(session, flood.way);
     let enough = ENOUGH * flood.delivered.min(usual);
-    let suspects: Vec<_> = by_rate.iter().copied().filter(|it| rate(it) < enough).collect();
+    // A policer's bucket lets much of a train through at the full rate.
+    let is_suspect =
+        |train: &usize| rate(train) < enough || outcome.packets([*train]).uncounted() > 0;
+    let suspects: Vec<_> = by_rate.iter().copied().filter(is_suspect).collect();
     for &suspect in suspects.iter().take(2) {
         let slow = alone(session, suspect, enough)?;
         if slow.delivered >= enough || slow.limit != Limit::Fabric {
@@ -227,7 +230,9 @@ fn goodput(
 ) -> Result<Result<f64, Judgement>> {
     let (way, target) = (flood.way, flood.delivered.min(expected(session, flood.way)));
     let in_flight = round_trip / session.stream(way).at(target).gap.max(1);
-    let first_window = (2 * in_flight + 4).min(u16::MAX.into()) as u32;
+    // The round trip was a short message's, and each hop stores a long packet before it forwards it.
+    let stored = 2 * u64::from(session.reach()?.routers[way[0].min(way[1])]);
+    let first_window = (2 * in_flight + stored + 4).min(u16::MAX.into()) as u32;
     let length = length(session, way).max(16 * round_trip).min(4_000_000_000);
     let (name, mut best) = (session.way_name(way), 0f64);
     for window in WINDOWS.map(|factor| factor * first_window) {
