@@ -249,7 +249,9 @@ fn wrong_usage_is_refused_before_anything_starts() {
         ("--sender eth0 --receiver :eth1".into(), "HOST:IF"),
         ("--sender :eth0 --receiver :eth0".into(), "given twice"),
         ("--sender=-oProxyCommand=x:eth0 --receiver :eth1".into(), "does not start with -"),
-        (format!("{ends} --check ecn"), "the checks are path, dcbx"),
+        (format!("{ends} --check ecn"), "the checks are link, path, dcbx"),
+        (format!("{ends} --skip ecn"), "there is no check"),
+        (format!("{ends} --check cnp --skip cnp"), "both --check and --skip"),
         (format!("{ends} --kmin 2MB --kmax 1MB"), "--kmax: kmax is below kmin"),
         (format!("{ends} --config-db {path}/notes"), "PORT_QOS_MAP"),
         (format!("{ends} --baseline {path}/notes"), "no earlier report"),
@@ -269,4 +271,38 @@ fn the_exit_status_follows_the_verdict_in_the_simulator() {
         "--physical --check pfc-honoured",
     ];
     assert_eq!(runs.map(status), [0, 1, 3].map(Some));
+}
+
+#[test]
+fn the_headlines_say_what_was_not_tested_and_the_page_has_shares_in_percent() {
+    let folder = tempfile::tempdir().unwrap();
+    let page = folder.path().join("report.html");
+    let flags = format!("--case no-watchdog --skip link {} --html {}", plan(), page.display());
+    let output = run(&format!("{XROCE} verify --sim switch-faults {flags}")).ok();
+    let page = fs::read_to_string(page).unwrap();
+    let headlines = [
+        output.stdout.lines().last().unwrap(),
+        page.lines().find(|line| line.contains("id=\"headline\"")).unwrap(),
+    ];
+    for headline in headlines {
+        assert!(headline.contains("Not tested: link, pfc-watchdog"), "{headline}");
+        assert!(headline.contains("not judged: watchdog.detection"), "{headline}");
+    }
+    let pmax = page.split("<dt>pmax</dt><dd>").nth(1).unwrap().split('<').next().unwrap();
+    assert!(pmax.ends_with('%'), "{pmax}");
+    assert!(page.split("<h2>Packets</h2>").nth(1).unwrap().contains("pfc-lossless"));
+}
+
+#[test]
+fn every_output_tells_the_receivers_of_a_rotation_apart() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = format!("--rotate --check pfc-honoured --bundle {}", folder.path().display());
+    let output = run(&format!("{XROCE} verify --sim switch-faults {flags}")).ok();
+    let read = |name: &str| fs::read_to_string(folder.path().join(name)).unwrap();
+    for host in ["h1", "h2", "h3"] {
+        output.says(&format!("With {host} as the receiver"));
+        for file in ["report.html", "junit.xml"] {
+            assert!(read(file).contains(&format!("pfc-honoured at {host}")), "{file}");
+        }
+    }
 }

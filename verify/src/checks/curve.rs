@@ -8,6 +8,11 @@ use crate::session::{Curve, Interval, Marks, Session, Survey, show_rate, show_sh
 
 /// A switch counts a queue in cells, not bytes, and rounds its settings.
 const TOLERANCE: f64 = 1.3;
+/// A PASS rules out a Kmax or a Pmax that is off by this factor.
+const SENSITIVITY: f64 = 2.0;
+/// It also rules out a Kmin that is off by this share of Kmax. Few packets near Kmin are marked, so
+/// it cannot be known to a share of itself.
+const KMIN_SENSITIVITY: f64 = 0.2;
 /// Beyond this, the marks do not follow a WRED curve.
 const MOST_MISFIT: f64 = 0.03;
 
@@ -107,6 +112,20 @@ fn deviations(session: &Session<'_>, curve: &Curve) -> Vec<String> {
     all.into_iter().filter_map(deviation).collect()
 }
 
+/// Whether the intervals are narrow enough to vouch for the plan's values.
+fn is_sharp(session: &Session<'_>, curve: &Curve) -> bool {
+    let ecn = &session.plan.ecn;
+    let is_near = |interval: Interval, planned: f64| {
+        interval.low > planned / SENSITIVITY && interval.high < planned * SENSITIVITY
+    };
+    let slack = KMIN_SENSITIVITY * ecn.kmax.map_or(curve.kmax.best, |kmax| kmax as f64);
+    let is_kmin_near =
+        |kmin: f64| curve.kmin.low >= kmin - slack && curve.kmin.high <= kmin + slack;
+    ecn.kmin.is_none_or(|kmin| is_kmin_near(kmin as f64))
+        && ecn.kmax.is_none_or(|kmax| is_near(curve.kmax, kmax as f64))
+        && ecn.pmax.is_none_or(|pmax| !has_ramp(curve) || is_near(curve.pmax, pmax))
+}
+
 pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let congestion = session.congestion()?;
     if congestion.method.is_some() {
@@ -176,7 +195,10 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
                 "the thresholds were given in another unit, such as cells or packets",
             ],
         ),
-        _ if curve.kmax.high.is_finite() => pass(found),
+        _ if curve.kmax.high.is_finite() && is_sharp(session, &curve) => pass(found),
+        _ if curve.kmax.high.is_finite() => unsure(format!(
+            "{found}. That is too wide to vouch for the plan's values: give a longer --trial"
+        )),
         _ => unsure(format!(
             "{found}. A deeper queue brings pauses or loss, or is beyond these hosts: add a sender"
         )),

@@ -37,11 +37,16 @@ fn rival(session: &mut Session<'_>) -> Result<Option<u8>> {
     Ok((0..64).find(is_fit))
 }
 
-/// RoCE's share against a class by the plan's weights, if it has any.
-fn planned_share(session: &Session<'_>, rival: u8) -> Option<f64> {
+/// The least and the most that the plan's weights give RoCE against a DSCP, if it has any. The two
+/// differ if the plan does not say which queue that DSCP has.
+fn planned_shares(session: &Session<'_>, rival: u8) -> Option<[f64; 2]> {
     let weights = session.plan.weights?.0.map(f64::from);
-    let (own, other) = (weights[session.roce.priority], weights[session.roce.priority_of(rival)]);
-    Some(if own == 0.0 { 1.0 } else { own / (own + other) })
+    let own = weights[session.roce.priority];
+    let mut others = session.possible_priorities(rival);
+    others.retain(|other| *other != session.roce.priority && weights[*other] > 0.0);
+    let shares =
+        others.iter().map(|other| if own == 0.0 { 1.0 } else { own / (own + weights[*other]) });
+    Some([shares.clone().reduce(f64::min)?, shares.reduce(f64::max)?])
 }
 
 /// A stream in RoCE's class or the rival's. Both have one size, since a scheduler may count packets.
@@ -133,12 +138,14 @@ fn judge(
     session.measure("roce_share", share);
     let mut found =
         format!("RoCE kept {} of the port against DSCP {rival}", show_share(share, 1.0));
-    let planned = planned_share(session, rival);
+    let planned = planned_shares(session, rival);
     if let Some(planned) = planned {
-        found += &format!(", where the plan's weights give it {}", show_share(planned, 1.0));
+        let mut shown = planned.map(|share| show_share(share, 1.0)).to_vec();
+        shown.dedup();
+        found += &format!(", where the plan's weights give it {}", shown.join(" to "));
     }
-    let least = planned.map_or(LEAST_SHARE, |planned| (planned - TOLERANCE).max(planned / 2.0));
-    let most = planned.map_or(f64::MAX, |planned| planned + TOLERANCE);
+    let least = planned.map_or(LEAST_SHARE, |[least, _]| (least - TOLERANCE).max(least / 2.0));
+    let most = planned.map_or(f64::MAX, |[_, most]| most + TOLERANCE);
     let causes = [
         "the queues' weights are wrong, or one of them has strict priority".into(),
         format!("DSCP {rival} and DSCP {} share a queue", session.roce.dscp),

@@ -54,9 +54,10 @@ fn beside_the_queue(
         got.packets
     );
     // A small weight makes it wait too, but only a queue that is starved waits for the trial's end.
-    let is_starved = added > outcome.trial.length as Time / 5;
+    let early = percentile(outcome.delays(bystander, 0.2..0.4), 0.5);
+    let is_starved = early.is_none_or(|delay| delay - least > outcome.trial.length as Time / 2);
     match waits {
-        true if due >= 20 && 2 * got.marked > due => {
+        true if due >= 20 && 4 * got.marked > 3 * due => {
             fail(format!("{seen}, as in the congested queue"), [same_queue])
         }
         _ if due >= 20 && got.marked == 0 && !(waits && is_starved) => pass(flowed),

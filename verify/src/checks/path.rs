@@ -41,9 +41,9 @@ fn probes(session: &Session<'_>, dscps: &[u8]) -> Vec<Stream> {
     streams
 }
 
-/// The longest payload that fits the plan's MTU for a class, if it has one.
-fn planned_size(session: &Session<'_>, dscp: u8) -> Option<usize> {
-    let mtu = session.plan.mtu_of(session.roce.priority_of(dscp))?;
+/// The longest payload that fits the plan's MTU for a priority, if it has one.
+fn planned_size(session: &Session<'_>, priority: usize) -> Option<usize> {
+    let mtu = session.plan.mtu_of(priority)?;
     let headers = ROCE_HEADERS + if session.addresses[0].is_ipv4() { 20 } else { 40 };
     Some(session.sizes().into_iter().filter(|size| size + headers <= mtu).max().unwrap_or(0))
 }
@@ -51,10 +51,12 @@ fn planned_size(session: &Session<'_>, dscp: u8) -> Option<usize> {
 /// The longest payload that a class must carry. Without a plan, a lossy class beside RoCE's need not
 /// have jumbo frames.
 fn due_size(session: &Session<'_>, dscp: u8) -> usize {
-    let priority = session.roce.priority_of(dscp);
-    let is_roces =
-        priority == session.roce.priority || session.is_planned_lossless(dscp) == Some(true);
-    planned_size(session, dscp).unwrap_or(if is_roces { usize::MAX } else { STANDARD_MTU })
+    let is_lossless = dscp == session.roce.dscp || session.is_planned_lossless(dscp) == Some(true);
+    let due = |priority: usize| {
+        let is_roces = is_lossless || priority == session.roce.priority;
+        planned_size(session, priority).unwrap_or(if is_roces { usize::MAX } else { STANDARD_MTU })
+    };
+    session.possible_priorities(dscp).into_iter().map(due).min().unwrap_or(0)
 }
 
 /// What one class carried on one way.
@@ -152,8 +154,11 @@ fn describe(session: &Session<'_>, mtus: &BTreeMap<u8, usize>) -> String {
         let own = mtus.iter().filter(|(_, mtu)| **mtu == size).map(|(dscp, _)| *dscp);
         text += &format!("; note that DSCP {} is dropped above a RoCE MTU of {size}", ranges(own));
     }
-    let is_wider =
-        |dscp: &u8| planned_size(session, *dscp).is_some_and(|size| size.max(SMALL) < mtus[dscp]);
+    let is_wider = |dscp: &u8| {
+        let mut planned =
+            session.possible_priorities(*dscp).into_iter().map(|it| planned_size(session, it));
+        planned.all(|size| size.is_some_and(|size| size.max(SMALL) < mtus[dscp]))
+    };
     let wider: Vec<_> = mtus.keys().copied().filter(is_wider).collect();
     if !wider.is_empty() {
         text += &format!("; note that DSCP {} carries more than the plan's MTU", ranges(wider));

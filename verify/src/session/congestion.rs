@@ -134,10 +134,10 @@ impl Session<'_> {
     /// A rate that a sender was seen to reach, and would keep in an overload if it ignored pauses.
     pub fn proven_speed(&mut self, sender: usize) -> Result<f64> {
         let (solo, info) = (self.solo()?[sender], self.info(sender));
-        // A slower port pauses the only sender just as the overload does, but not in a lossy class.
+        // A slower port pauses a lone sender just as the overload does, but not in a lossy class.
         let is_lossy =
             |dscp: &u8| !info.lossless().has(self.roce.priority_under(&info.map(), *dscp));
-        match (0..64).find(is_lossy).filter(|_| solo.paused && self.senders().len() == 1) {
+        match (0..64).find(is_lossy).filter(|_| solo.paused) {
             Some(dscp) => Ok(self.alone(sender, dscp)?.rate),
             None => Ok(solo.rate),
         }
@@ -337,6 +337,9 @@ impl Session<'_> {
 
     /// A sender whose NIC is not set to stop RoCE's class when that is paused, if there is one.
     pub fn deaf_sender(&mut self) -> Option<usize> {
+        if self.is_planned_lossless(self.roce.dscp) == Some(false) {
+            return None;
+        }
         let (dscp, priority, mut first) = (self.roce.dscp, self.roce.priority, None);
         for sender in self.senders() {
             let info = self.info(sender);

@@ -34,6 +34,8 @@ use crate::{Check, Observer, Options, Plan};
 const SYNC_EVERY: Nanos = 1_000_000_000;
 /// A packet that has not come this long after the one before it is lost.
 const PATIENCE: Nanos = 500_000_000;
+/// A margin allows for a host that is this late. More would leave no room in a hold.
+const LONGEST_STALL: Nanos = 5_000_000;
 
 /// How often the agents wait for what the others have sent meanwhile: data, its ACKs, and a resend.
 const DRAINS: usize = 4;
@@ -272,6 +274,14 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// The priorities that a DSCP may have on the switch. Without a map, the plan knows only RoCE's.
+    pub fn possible_priorities(&self, dscp: u8) -> Vec<usize> {
+        if dscp == self.roce.dscp || self.plan.map.is_some() {
+            return vec![self.roce.priority_of(dscp)];
+        }
+        (0..8).collect()
+    }
+
     pub fn is_planned_lossless(&self, dscp: u8) -> Option<bool> {
         self.is_planned_in(self.plan.pfc, dscp)
     }
@@ -322,7 +332,7 @@ impl<'a> Session<'a> {
 
     /// How far apart two hosts may act when they are told the same time.
     pub fn margin(&self) -> Nanos {
-        2 * self.clocks.error + self.span / 100
+        2 * self.clocks.error + (self.span / 100).min(LONGEST_STALL)
     }
 
     fn ask_all(&mut self, request: impl Fn(usize) -> Request) -> Result<Vec<(Reply, Nanos)>> {

@@ -87,3 +87,13 @@ fn one_sender_shows_a_starved_class_behind_a_hold() {
     run(100).go().passes();
     run(1).go().has("ets", Fail, "weights");
 }
+
+#[test]
+fn a_plan_without_a_map_holds_no_dscp_to_the_priority_that_a_host_gives_it() {
+    // The hosts have DSCP 0 in priority 0, and DSCP 32 in 4. The switch has both in 1.
+    let switch = "switch.priority_map='sonic,26:3' switch.class_mtu={priorities=[1],mtu=1500}";
+    let weights = "weights=[4,1,4,1,4,4,'strict','strict']";
+    let run = correct().set(switch).set(&format!("switch.{weights}")).without_plan();
+    let run = run.plan("dscp=26 priority=3 mtu={default=9216,1=1500}").plan(weights);
+    run.only("path ets").go().passes().has("ets", Pass, "give it 20% to 50%");
+}

@@ -18,12 +18,14 @@ const FLOODS: Purpose = Purpose::new("each way alone", Load::Overload);
 const WINDOWED: Purpose = Purpose::new("RC at full rate", Load::Probe);
 /// The share of the slowest port's rate that a way must carry.
 const ENOUGH: f64 = 0.8;
+/// With this share, RC is not tried with a larger window.
+const PLENTY: f64 = 0.95;
 /// A rate is measured over at least this many packets.
 const FEWEST_PACKETS: u64 = 200;
 /// A host may stall, so a rate that falls short is measured this often.
 const ATTEMPTS: usize = 3;
 /// RC's windows, in multiples of the first.
-const WINDOWS: [u32; 4] = [1, 1, 4, 16];
+const WINDOWS: [u32; 4] = [1, 4, 4, 16];
 /// The packets that each source port sends in its turn, at least.
 const TRAIN: u64 = 64;
 
@@ -241,8 +243,12 @@ fn goodput(
         streams.truncate(streams.len() / 4);
         let outcome = session.run_for(WINDOWED, Trial::new(length, streams))?;
         let (packets, acks) = (outcome.packets(outcome.all()), outcome.replies(outcome.all()));
-        best = best.max(outcome.delivered());
         let (lost, sent) = (packets.uncounted() + packets.trimmed, packets.sent);
+        // This window was only to see how much more there is to get.
+        if best >= ENOUGH * target {
+            return Ok(Ok(best.max(outcome.delivered())));
+        }
+        best = best.max(outcome.delivered());
         if lost == 0 && acks.uncounted() > 0 {
             let (lost, sent, back) = (acks.uncounted(), acks.sent, [way[1], way[0]]);
             let summary = format!("{lost} of {sent} ACKs were lost {}", session.way_name(back));
@@ -275,9 +281,12 @@ fn goodput(
                 _ => failure.unless(session, outcome.doubt(outcome.all())),
             }));
         }
-        if best >= ENOUGH * target {
-            return Ok(Ok(best));
+        if best >= PLENTY * target {
+            break;
         }
+    }
+    if best >= ENOUGH * target {
+        return Ok(Ok(best));
     }
     let summary = format!(
         "RC gets {} {name}, where UC gets {}, and nothing is lost: the hosts are slow to acknowledge, or the path is too long for their rings",

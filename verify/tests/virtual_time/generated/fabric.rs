@@ -71,7 +71,7 @@ pub struct Fabric {
     pub topology: Topology,
     pub links: Links,
     /// Each link's delay, one way.
-    delay: Nanos,
+    pub delay: Nanos,
     is_ipv6: bool,
     pub thresholds: Thresholds,
     pub settings: Settings,

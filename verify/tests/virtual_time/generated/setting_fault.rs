@@ -127,7 +127,13 @@ impl SettingFault {
             SettingKind::WrongKmin
             | SettingKind::WrongKmax
             | SettingKind::WrongPmax
-            | SettingKind::KminAboveXoff => draw_curve(dice, kind, fabric).toml(),
+            | SettingKind::KminAboveXoff => {
+                let (wrong, right) = (draw_curve(dice, kind, fabric), fabric.thresholds.curve);
+                // The manual promises to see a Kmin that is off by a fifth of Kmax.
+                is_marginal = kind == SettingKind::WrongKmin
+                    && 5 * wrong.kmin.abs_diff(right.kmin) <= right.kmax;
+                wrong.toml()
+            }
             SettingKind::WredDrops => "ecn.action = \"drop\"\n".into(),
             SettingKind::PfcOff => "pfc = false\n".into(),
             SettingKind::PfcOnWrongPriority => "pfc.priorities = [2]\n".into(),

@@ -10,6 +10,8 @@ use super::topology::Route;
 const OPERATIONS: [&str; 3] = ["write", "read", "send"];
 /// A transfer lasts for as long as the receiver's port needs for this many full frames.
 const FRAMES: u64 = 600;
+/// It also lasts for this many times a link's delay, so that its start does not count.
+const DELAYS: u64 = 200;
 const PACKETS_IN_A_MESSAGE: u64 = 4;
 /// The QPs of each operation, for each of a route's paths.
 const QPS_FOR_A_PATH: usize = 3;
@@ -30,7 +32,7 @@ impl Transfer {
     /// Runs it on `scenario`, which is `fabric`'s with or without faults.
     pub fn run(fabric: &Fabric, scenario: &str) -> Result<Self> {
         let links = &fabric.links;
-        let duration = time_for(FRAMES * links.frame(), links.port_mbps);
+        let duration = time_for(FRAMES * links.frame(), links.port_mbps) + DELAYS * fabric.delay;
         let duration = format!("duration={duration}ns");
         let offered_mbps = LOAD * links.port_mbps as f64;
         let mut all = Self { goodput: f64::INFINITY, retransmitted: 0, has_failed: false };
