@@ -286,7 +286,7 @@ fn the_headlines_say_what_was_not_tested_and_the_page_has_shares_in_percent() {
     ];
     for headline in headlines {
         assert!(headline.contains("Not tested: link, pfc-watchdog"), "{headline}");
-        assert!(headline.contains("not judged: watchdog.detection"), "{headline}");
+        assert!(headline.contains("not fully judged: watchdog.detection"), "{headline}");
     }
     let pmax = page.split("<dt>pmax</dt><dd>").nth(1).unwrap().split('<').next().unwrap();
     assert!(pmax.ends_with('%'), "{pmax}");

@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use crate::report::{Change, CheckReport, FORMAT_VERSION, HostReport, Report};
+use crate::report::{Change, CheckReport, FORMAT_VERSION, HostReport, Report, Verdict};
 
+const NOT_RUN: &str = "not run";
 /// A measurement that moves by less than this factor is noise.
 const NOISE: f64 = 1.25;
 /// Counts in which only none against some means anything.
@@ -89,8 +90,8 @@ impl Report {
         check.receiver.as_ref().filter(|receiver| Some(*receiver) != own)
     }
 
-    /// Notes how it differs from an earlier run: in its plan, its hosts, and the checks that both
-    /// have.
+    /// Notes how it differs from an earlier run: in its plan, its hosts, the checks that both
+    /// have, and those that only one has and that did not pass.
     pub fn compare(&mut self, earlier: &Self) {
         let mut changes = Vec::new();
         let mut note = |what, before: String, now: String| {
@@ -100,7 +101,19 @@ impl Report {
             let key = (&now.name, self.receiver_of(now));
             let before =
                 earlier.checks.iter().find(|it| (&it.name, earlier.receiver_of(it)) == key);
-            before.into_iter().for_each(|before| of_check(before, now, &mut note));
+            match before {
+                Some(before) => of_check(before, now, &mut note),
+                None if now.verdict > Verdict::Pass => {
+                    note(now.title(), NOT_RUN.into(), now.verdict.to_string());
+                }
+                None => {}
+            }
+        }
+        for before in earlier.checks.iter().filter(|check| check.verdict > Verdict::Pass) {
+            let key = (&before.name, earlier.receiver_of(before));
+            if self.checks.iter().all(|it| (&it.name, self.receiver_of(it)) != key) {
+                note(before.title(), before.verdict.to_string(), NOT_RUN.into());
+            }
         }
         note("hosts".into(), earlier.hosts.len().to_string(), self.hosts.len().to_string());
         let pairs =

@@ -288,7 +288,7 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// What the verdict says nothing about, apart from the plan.
     pub untested: Vec<String>,
-    /// The plan's keys that no check judged.
+    /// The plan's keys that no check judged, or only in part.
     pub unjudged: Vec<String>,
     /// Its trials, by their purpose.
     pub trials: Vec<TrialReport>,

@@ -101,14 +101,19 @@ pub fn packets(packets: &Packets) -> String {
 
 /// The same for a run, in which some loss is meant.
 pub fn all_packets(report: &Report) -> String {
-    let overloads = report.trials.iter().filter(|trial| trial.overload);
-    let meant: u64 = overloads.map(|trial| trial.packets.lost_in_fabric).sum();
+    let losing = report.trials.iter().filter(|trial| trial.packets.lost_in_fabric > 0);
+    let (overloads, others): (Vec<_>, Vec<_>) = losing.partition(|trial| trial.overload);
+    let meant: u64 = overloads.iter().map(|trial| trial.packets.lost_in_fabric).sum();
+    let others: Vec<_> = others.iter().map(|trial| format!("\"{}\"", trial.name)).collect();
     let note = match meant {
         0 => String::new(),
-        _ if meant == report.packets.lost_in_fabric => {
+        _ if others.is_empty() => {
             " All of the fabric's were in trials that overload it on purpose.".into()
         }
-        _ => format!(" Of the fabric's, {meant} were in trials that overload it on purpose."),
+        _ => format!(
+            " Of the fabric's, {meant} were in trials that overload it on purpose, and the rest in {}.",
+            others.join(", ")
+        ),
     };
     format!("{}.{note}", packets(&report.packets))
 }
@@ -145,7 +150,8 @@ pub fn limits(report: &Report) -> Vec<String> {
         sentences.push(format!("Not tested: {}.", report.untested.join("; ")));
     }
     if !report.unjudged.is_empty() {
-        sentences.push(format!("In the plan, but not judged: {}.", report.unjudged.join(", ")));
+        sentences
+            .push(format!("In the plan, but not fully judged: {}.", report.unjudged.join(", ")));
     }
     sentences
 }

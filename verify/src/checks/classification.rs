@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::{Judgement, fail, pass, ranges, unsure};
 use crate::report::Plot;
-use crate::session::{Load, Method, Purpose, Seen, Session};
+use crate::session::{Harm, Load, Method, Purpose, Seen, Session};
 use crate::trial::Trial;
 
 const EACH_DSCP: Purpose = Purpose::new("overload in each DSCP", Load::Overload);
@@ -64,7 +64,12 @@ fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> 
         && session.fit_classes()?.contains(&dscp);
     let shares = [marks, packets.uncounted() + packets.trimmed]
         .map(|count| 100.0 * count as f64 / packets.sent.max(1) as f64);
+    let carried: f64 = outcome.all().map(|stream| outcome.got(stream).bits()).sum();
+    let room = session.congestion()?.capacity * outcome.trial.length as f64 / 1e9;
+    let is_starved = !is_dead && carried < room / 4.0 && 2 * packets.lost_in_fabric > packets.sent;
+    let worst = outcome.all().max_by_key(|stream| outcome.packets([*stream]).lost_in_fabric);
     Ok(Seen {
+        starved_way: worst.filter(|_| is_starved).map(|it| outcome.trial.streams[it].ends()),
         dscp,
         paused: pauses.priorities(),
         lossless,
@@ -80,7 +85,17 @@ pub fn observe_all(session: &mut Session<'_>, method: Method) -> Result<Rc<[Seen
     if session.classes.is_none() {
         session.fit_classes()?;
         let all = (0..64).map(|dscp| observe(session, dscp, method));
-        session.classes = Some(all.collect::<Result<_>>()?);
+        let mut all = all.collect::<Result<Vec<_>>>()?;
+        // A class with a policer is starved again. One that met an outage is not.
+        for seen in &mut all {
+            let Some(way) = seen.starved_way else { continue };
+            *seen = observe(session, seen.dscp, method)?;
+            if seen.starved_way.is_none() {
+                let what = "most packets were lost for a while, though the port had room,".into();
+                session.note_trouble(EACH_DSCP, Harm::Loss, way, what);
+            }
+        }
+        session.classes = Some(all.into());
     }
     Ok(session.classes.clone().unwrap_or_default())
 }
@@ -164,6 +179,8 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     let all = observe_all(session, method)?;
     let seen: Vec<_> =
         all.iter().copied().filter(|it| unfit_sender(session, it.dscp).is_none()).collect();
+    let judged = seen.iter().filter(|it| session.is_planned_lossless(it.dscp) == Some(true));
+    session.classified = judged.map(|it| session.roce.priority_of(it.dscp)).collect();
     let sees_pauses = session.blind_sender().or(session.deaf_sender()).is_none();
     // Otherwise a DSCP may be paused on a priority that is not counted, and dropped for want of headroom.
     let sees_all_pauses =

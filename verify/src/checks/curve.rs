@@ -178,10 +178,9 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         session.unjudged.push("ecn.pmax");
     }
     // From further away, a queue deeper than the port's XOFF is partly another switch's.
-    let is_deeper =
-        session.plan.ecn.kmax.map_or(on_enqueue, |it| curve.kmax.low > TOLERANCE * it as f64);
-    let may_be_several = session.near_senders()?.is_empty()
-        && (curve.kmax.high.is_infinite() || is_deeper && on_enqueue);
+    let is_deeper = session.plan.ecn.kmax.is_none_or(|it| curve.kmax.low > TOLERANCE * it as f64);
+    let may_be_several =
+        session.near_senders()?.is_empty() && (curve.kmax.high.is_infinite() || is_deeper);
     match deviations(session, &curve) {
         planned if !planned.is_empty() && may_be_several => unsure(format!(
             "{found}, where the plan has {}. {}",

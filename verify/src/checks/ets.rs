@@ -1,8 +1,9 @@
-//! `ets`: RoCE's class and a lossy one compete for the receiver's port.
+//! `ets`: RoCE's class and each lossy one compete for the receiver's port.
 
 use anyhow::Result;
 
-use super::{Judgement, fail, pass, skip, unsure};
+use super::{Judgement, fail, pass, ranges, skip, unsure};
+use crate::report::Verdict;
 use crate::session::{Method, Outcome, Session, show_share};
 use crate::trial::{Hold, Stream, Trial};
 
@@ -10,6 +11,8 @@ use crate::trial::{Hold, Stream, Trial};
 const LEAST_SHARE: f64 = 0.09;
 /// How far a share may be from the plan's.
 const TOLERANCE: f64 = 0.1;
+/// Switches serve these priorities first, for their own protocols.
+const FIRST_CONTROL_PRIORITY: usize = 6;
 const HELD_ROUNDS: usize = 3;
 
 /// How the port was shared.
@@ -20,21 +23,30 @@ struct Contest {
     is_roce_held: bool,
     /// The same for the lossy class.
     is_rival_held: bool,
+    /// Whether the share is known from above too, and not only from below.
+    is_exact: bool,
     ways: Vec<[usize; 2]>,
 }
 
-/// A lossy DSCP that carries packets, and whose queue is not meant to go first.
-fn rival(session: &mut Session<'_>) -> Result<Option<u8>> {
+/// A DSCP of each lossy priority that carries packets, and whose queue is not meant to go first.
+fn rivals(session: &mut Session<'_>) -> Result<Vec<u8>> {
     let dead = session.fit_classes()?;
     let roce = &session.roce;
     let lossless = session.plan.pfc.unwrap_or(session.info(0).lossless());
-    let is_fit = |dscp: &u8| {
-        let priority = roce.priority_of(*dscp);
-        let is_strict = session.plan.weights.is_some_and(|weights| weights.0[priority] == 0);
-        let is_own = [roce.priority, roce.priority_of(roce.cnp_dscp)].contains(&priority);
-        !is_own && !is_strict && !lossless.has(priority) && !dead.contains(dscp)
-    };
-    Ok((0..64).find(is_fit))
+    let mut taken = vec![roce.priority, roce.priority_of(roce.cnp_dscp)];
+    let mut rivals = Vec::new();
+    for dscp in (0..64).filter(|dscp| !dead.contains(dscp)) {
+        let priority = roce.priority_of(dscp);
+        let is_strict = match session.plan.weights {
+            Some(weights) => weights.0[priority] == 0,
+            None => priority >= FIRST_CONTROL_PRIORITY,
+        };
+        if !taken.contains(&priority) && !is_strict && !lossless.has(priority) {
+            taken.push(priority);
+            rivals.push(dscp);
+        }
+    }
+    Ok(rivals)
 }
 
 /// The least and the most that the plan's weights give RoCE against a DSCP, if it has any. The two
@@ -74,11 +86,14 @@ fn by_load(session: &mut Session<'_>, rival: u8, senders: &[usize]) -> Result<Co
         (stream, format!("DSCP {dscp} from {}", session.name(from)))
     };
     let plot = outcome.rates_plot("RoCE against a lossy class", outcome.all().map(name));
-    session.evidence.plots.push(plot);
+    if session.evidence.plots.is_empty() {
+        session.evidence.plots.push(plot);
+    }
     Ok(Contest {
         share: got(&own) / (got(&own) + got(&others)).max(1.0),
         is_roce_held: is_held(&own) || is_sound && is_pushed_back,
         is_rival_held: is_held(&others),
+        is_exact: true,
         ways: senders.iter().map(|from| [*from, session.receiver()]).collect(),
     })
 }
@@ -124,18 +139,17 @@ fn by_hold(session: &mut Session<'_>, rival: u8) -> Result<Option<Contest>> {
     // A sender that stalls, and a scheduler's first turn, only ever favour RoCE.
     let share = shares.into_iter().reduce(f64::min);
     let ways = vec![[0, host]];
-    Ok(share.map(|share| Contest { share, is_roce_held: true, is_rival_held: true, ways }))
+    Ok(share.map(|share| Contest {
+        share,
+        is_roce_held: true,
+        is_rival_held: true,
+        is_exact: false,
+        ways,
+    }))
 }
 
-fn judge(
-    session: &mut Session<'_>,
-    rival: u8,
-    contest: &Contest,
-    is_exact: bool,
-) -> Result<Judgement> {
-    let Contest { share, is_roce_held, is_rival_held, .. } = *contest;
-    session.count("lossy_dscp", rival);
-    session.measure("roce_share", share);
+fn judge(session: &Session<'_>, rival: u8, contest: &Contest) -> Result<Judgement> {
+    let Contest { share, is_roce_held, is_rival_held, is_exact, .. } = *contest;
     let mut found =
         format!("RoCE kept {} of the port against DSCP {rival}", show_share(share, 1.0));
     let planned = planned_shares(session, rival);
@@ -163,28 +177,64 @@ fn judge(
     ))
 }
 
-pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
-    let Some(rival) = rival(session)? else {
-        return skip("there is no lossy class that shares the port by weight");
-    };
-    let Some(method) = session.congestion()?.method else {
-        return unsure(session.never_congested()?);
-    };
+/// Has RoCE and a rival compete at the receiver's port alone, if these hosts can.
+fn contest(session: &mut Session<'_>, rival: u8, method: Method) -> Result<Option<Contest>> {
     // Two senders behind other switches could meet before they get to the receiver's.
     let mut senders = session.near_senders()?;
     senders.extend(session.senders().find(|sender| !senders.contains(sender)));
     let is_slower = session.speeds()?[senders[0]] > 1.5 * session.congestion()?.capacity;
     if method != Method::Pause && (senders.len() > 1 || is_slower) {
-        let contest = by_load(session, rival, &senders)?;
-        return judge(session, rival, &contest, true);
+        return by_load(session, rival, &senders).map(Some);
     }
-    if session.honour()?.tight > 0
-        && let Some(contest) = by_hold(session, rival)?
-    {
-        return judge(session, rival, &contest, false);
+    if session.honour()?.tight > 0 { by_hold(session, rival) } else { Ok(None) }
+}
+
+pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
+    let rivals = rivals(session)?;
+    let Some((&first, others)) = rivals.split_first() else {
+        return skip("there is no lossy class that shares the port by weight");
+    };
+    let congestion = session.congestion()?;
+    let Some(method) = congestion.method else {
+        return unsure(session.never_congested()?);
+    };
+    let is_at_port = session.is_port_limited_to(congestion.capacity)?;
+    let Some(contested) = contest(session, first, method)?.filter(|_| is_at_port) else {
+        let receiver = session.name(session.receiver());
+        return unsure(format!(
+            "these hosts cannot make two classes compete at the port of {receiver} alone: add a sender on its switch, or slow that port"
+        ));
+    };
+    session.count("lossy_dscp", first);
+    session.measure("roce_share", contested.share);
+    let mut judgement = judge(session, first, &contested)?;
+    if judgement.verdict != Verdict::Pass {
+        return Ok(judgement);
     }
-    let receiver = session.name(session.receiver());
-    unsure(format!(
-        "these hosts cannot make two classes compete at the port of {receiver} alone: add a sender on its switch, or slow that port"
-    ))
+    // Any class but the default one may be strict on purpose, unless the plan rules that out.
+    let are_planned = session.plan.weights.is_some() && session.plan.map.is_some();
+    if !are_planned {
+        session.unjudged.push("weights");
+    }
+    let (mut fair, mut greedy) = (Vec::new(), Vec::new());
+    for &rival in others {
+        let Some(contested) = contest(session, rival, method)? else { continue };
+        session.measure(&format!("roce_share_against_dscp{rival}"), contested.share);
+        let further = judge(session, rival, &contested)?;
+        if are_planned && further.verdict != Verdict::Pass {
+            return Ok(further);
+        }
+        if contested.share < LEAST_SHARE {
+            greedy.push(rival);
+        } else {
+            fair.push(rival);
+        }
+    }
+    if !fair.is_empty() {
+        judgement.summary += &format!(", and is not starved by DSCP {}", ranges(fair));
+    }
+    if !greedy.is_empty() {
+        judgement.summary += &format!("; note that DSCP {} can starve it", ranges(greedy));
+    }
+    Ok(judgement)
 }

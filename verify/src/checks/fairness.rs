@@ -91,7 +91,9 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
         show_time(tail)
     );
     let fair_share = congestion.capacity / senders.len() as f64;
-    let slow_sender = session.speeds()?.iter().position(|speed| *speed < 1.2 * fair_share);
+    let alone = senders.clone().map(|sender| session.delivered_alone(sender));
+    let alone = alone.collect::<Result<Vec<_>>>()?;
+    let slow_sender = alone.iter().position(|rate| *rate < 1.2 * fair_share);
     let is_deaf = congestion.outcome.packets(senders.clone()).uncounted() > 0
         || session.deaf_sender().is_some();
     let slow_host = slow_sender
@@ -123,7 +125,7 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     }
     let doubt = match slow_host {
         Some(host) => format!(
-            "But {} is too slow, or drops too much, for that to be put down to the switch: see link",
+            "But {} or its path is too slow, or drops too much, for that to be put down to the switch: see link",
             session.name(host)
         ),
         None if causes.is_empty() && is_even => format!(

@@ -7,16 +7,17 @@ use super::{Judgement, fail, pass, skip, unsure};
 use crate::session::{Method, Outcome, Session, percentile, show_share, show_time};
 use crate::trial::{Stream, Time};
 
-/// The share of a bystander's packets that were sent in the second half of a hold, and came only
+/// The share of a bystander's packets that were due to arrive in the middle of a hold, and came only
 /// after it. `None` without such packets.
 fn share_held(outcome: &Outcome, bystander: usize, receiver: usize) -> Option<f64> {
     let holds = outcome.readings[receiver].holds.iter().filter(|held| held.unbroken);
     let journeys = outcome.journeys(bystander);
+    let base = journeys.iter().map(|(left, arrival)| arrival.1 - left).min()?;
     let waits = holds.flat_map(|held| {
         let quarter: Time = (held.until - held.from) / 4;
-        let during = journeys
-            .iter()
-            .filter(move |(left, _)| (held.from + quarter..held.until - quarter).contains(left));
+        let during = journeys.iter().filter(move |(left, _)| {
+            (held.from + quarter..held.until - quarter).contains(&(left + base))
+        });
         during.map(|(_, arrival)| arrival.1 >= held.until)
     });
     let (count, waited) =

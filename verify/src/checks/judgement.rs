@@ -12,7 +12,7 @@ use crate::session::Session;
 pub enum Explains {
     #[default]
     Nothing,
-    /// It is the likeliest cause if a check fails that needs RoCE's class to be set up right.
+    /// It is the likeliest cause if a check fails that needs the classes to be set up right.
     Effects,
     /// They can run, but if they fail, this is why.
     Failures,

@@ -110,9 +110,9 @@ impl Check {
         !matches!(self, Self::Path | Self::Dcbx | Self::PfcHonoured | Self::Ecmp | Self::Srv6)
     }
 
-    /// Whether it may fail only because RoCE lands in the wrong queue, or that queue lacks ECN or PFC.
+    /// Whether it may fail only because a class is dropped, is in the wrong queue, or lacks ECN or PFC.
     fn rests_on_class(self) -> bool {
-        matches!(self, Self::Cnp | Self::Ets | Self::Fairness | Self::Trimming)
+        matches!(self, Self::Cnp | Self::PfcIsolation | Self::Ets | Self::Fairness | Self::Trimming)
     }
 
     /// Whether it is about the receiver's port, and so runs again when hosts take turns.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
+use xroce_nic::Mtu;
 
 use super::headers::{Fault, Faults};
 use super::{Check, Explains, Judgement, pass, ranges, unsure};
@@ -144,6 +145,28 @@ fn confirm_drops(
     Ok(erratic)
 }
 
+/// Notes the one class that lost some of its probes, if chance would not have spared all the others.
+fn note_lossy_class(session: &Session<'_>, outcome: &Outcome, faults: &mut Faults) {
+    let lost = |index: usize| outcome.packets([index]).lost_in_fabric;
+    let losing: Vec<_> =
+        outcome.all().filter(|it| outcome.got(*it).packets > 0 && lost(*it) > 0).collect();
+    let streams = losing.iter().map(|index| &outcome.trial.streams[*index]);
+    let dscps: BTreeSet<_> = streams.clone().map(|stream| stream.dscp).collect();
+    let chance = (classes(session).len() as f64).powi(1 - losing.len() as i32);
+    if dscps.len() != 1 || chance > 1e-3 {
+        return;
+    }
+    for stream in streams {
+        let causes =
+            &["a policer or an ACL drops part of that class", "other traffic fills its queue"];
+        faults.note(
+            Fault::new("loses packets without congestion", causes),
+            stream.dscp,
+            stream.ends(),
+        );
+    }
+}
+
 /// Says what the classes that passed carry.
 fn describe(session: &Session<'_>, mtus: &BTreeMap<u8, usize>) -> String {
     let (dscps, most) = (ranges(mtus.keys().copied()), mtus[&session.roce.dscp]);
@@ -206,8 +229,9 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     }
     let is_roce_rewritten = faults.touch(session.roce.dscp);
     let erratic = confirm_drops(session, &outcome, &groups, &mut faults)?;
+    note_lossy_class(session, &outcome, &mut faults);
     if let Some(failure) = faults.judge(session)? {
-        let explains = if is_roce_rewritten { Explains::Failures } else { Explains::Nothing };
+        let explains = if is_roce_rewritten { Explains::Failures } else { Explains::Effects };
         return Ok(failure.explaining(explains));
     }
     if !erratic.is_empty() {
@@ -221,6 +245,12 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
             "DSCP and ECN arrive unchanged, but the PCP cannot be seen: frames reach {} without a tag. Either its port is untagged, or its NIC strips tags, which `ethtool -K IF rxvlan off` ends",
             session.name(host)
         ));
+    }
+    // Hosts with a small MTU cannot show that the switch has the plan's.
+    let most = session.sizes().last().copied().unwrap_or(0);
+    let fits_more = |mtu: usize| most < Mtu::MAX.bytes() && mtu >= 2 * most + ROCE_HEADERS + 40;
+    if (0..8).filter_map(|priority| session.plan.mtu_of(priority)).any(fits_more) {
+        session.unjudged.push("mtu");
     }
     session.book_loss(Check::Path.purpose(), &outcome);
     pass(describe(session, &mtus))

@@ -90,12 +90,20 @@ fn loss_without_pauses(
             session.name(sender)
         ));
     }
+    let cut_off = &session.reach()?.cut_off;
+    if let Some(way) = session.ways_back().into_iter().find(|way| cut_off.contains(way)) {
+        let way = session.way_name(way);
+        return unsure(format!(
+            "{loss}, but nothing gets {way}, and so perhaps no pause: see link"
+        ));
+    }
     let misplaced = misplaced(session);
     let mut causes = vec![
         "PFC is off",
         "PFC is on the wrong priority",
         &misplaced,
         "WRED drops in the lossless queue before XOFF is reached",
+        "a policer drops them before they queue",
     ];
     causes.extend(session.unseen_global_pause());
     let failure = fail(format!("{loss}, and sent no pause"), causes)?;

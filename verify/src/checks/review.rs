@@ -45,6 +45,9 @@ pub fn review(
         }
         _ => {}
     }
+    if judgement.explains == Explains::Nothing && check != Check::Dcbx {
+        point_to_loss(session, &mut judgement);
+    }
     let mut judgement = doubt(session, check, judgement)?;
     let is_of_class =
         matches!(check, Check::Classification | Check::EcnMarking | Check::PfcLossless);
@@ -56,6 +59,13 @@ pub fn review(
     Ok(judgement)
 }
 
+/// Gives a FAIL a first cause, if packets have been lost even without congestion.
+pub fn point_to_loss(session: &Session<'_>, failure: &mut Judgement) {
+    if let Some(trouble) = session.ledger.first_met(Harm::Loss) {
+        failure.causes.insert(0, format!("a faulty link, since {}", trouble.text));
+    }
+}
+
 /// Takes in the harm that a check's trials met, though it was not looking for that.
 fn with_troubles(
     session: &Session<'_>,
@@ -63,7 +73,7 @@ fn with_troubles(
     troubles: &[Trouble],
     cause: Option<Cause>,
 ) -> Result<Judgement> {
-    let is_sure = |it: &&Trouble| !matches!(it.harm, Harm::Loss | Harm::Stall);
+    let is_sure = |it: &&Trouble| !matches!(it.harm, Harm::Loss | Harm::Stall | Harm::Reordering);
     let Some(trouble) = troubles.iter().find(is_sure).or(troubles.first()) else {
         return Ok(judgement);
     };
@@ -75,8 +85,11 @@ fn with_troubles(
     if judgement.verdict != Verdict::Pass {
         return Ok(judgement);
     }
-    let source = cause.filter(|_| is_known).map_or(Check::Link, |cause| cause.check);
-    Ok(judgement.doubted(&format!("But {}: see {source}", trouble.text)).on(session, [trouble.way]))
+    let why = match cause.filter(|_| is_known) {
+        Some(Cause { check, .. }) => format!("But {}: see {check}", trouble.text),
+        None => format!("But {}, which `--check link` looks into", trouble.text),
+    };
+    Ok(judgement.doubted(&why).on(session, [trouble.way]))
 }
 
 /// Takes back a FAIL that a host, or a wrong guess of RoCE's class, could have caused.
@@ -89,7 +102,7 @@ fn doubt(session: &mut Session<'_>, check: Check, failure: Judgement) -> Result<
             &format!("But the link of {name} was reset meanwhile: run it again"),
         ));
     }
-    if check == Check::Dcbx && session.ledger.has_met(Harm::Damage) {
+    if check == Check::Dcbx && session.ledger.first_met(Harm::Damage).is_some() {
         return Ok(failure.doubted("But frames are damaged on the way, and LLDP has no ICRC"));
     }
     // These judge headers, advertisements and routes, which no watchdog changes.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use xroce_nic::Nanos;
 
 use super::announce::announce;
-use super::review::{Cause, review};
+use super::review::{Cause, point_to_loss, review};
 use super::{Check, Explains, Judgement, commands, pfc, skip, unsure, untested};
 use crate::Plan;
 use crate::protocol::{Bench, VERSION};
@@ -152,7 +152,12 @@ impl Round<'_> {
             session.ledger.close_check();
             unsure(obstacle)?
         } else {
+            let findings = session.findings.len();
             let judgement = check.judge(session)?;
+            // On such a fabric, a trial that goes wrong says nothing about the hosts.
+            if self.cause.is_some_and(|cause| cause.explains == Explains::Failures) {
+                session.findings.truncate(findings);
+            }
             review(session, check, judgement, self.cause)?
         };
         if judgement.explains > self.cause.map_or(Explains::Nothing, |cause| cause.explains) {
@@ -198,8 +203,9 @@ impl Round<'_> {
             if *check == Check::PfcLossless
                 && result.verdict == Verdict::Pass
                 && self.cause.is_none_or(|cause| cause.explains == Explains::Effects)
-                && let Some(judgement) = pfc::later_loss(session)?
+                && let Some(mut judgement) = pfc::later_loss(session)?
             {
+                point_to_loss(session, &mut judgement);
                 conclude(result, judgement);
             }
         }

@@ -1,5 +1,7 @@
 //! What a verdict says nothing about.
 
+use xroce_nic::Priorities;
+
 use super::Check;
 use crate::report::{CheckReport, Verdict};
 use crate::session::{Session, show_list, show_share};
@@ -24,6 +26,9 @@ pub fn of_run(session: &Session<'_>, results: &[CheckReport], has_rotated: bool)
     if !has_rotated {
         let senders = show_list(session.senders().map(|sender| session.name(sender)));
         untested.push(format!("the queues toward {senders} (--rotate tests them)"));
+    }
+    if session.spans_switches {
+        untested.push("the queues between switches".into());
     }
     let passed = results.iter().filter(|result| result.verdict == Verdict::Pass);
     let sensitivities = passed.filter_map(|it| it.numbers.get("loss_sensitivity")?.as_f64());
@@ -56,11 +61,24 @@ fn judges_of(key: &str) -> Option<&'static [Check]> {
     })
 }
 
-/// The keys of the plan that no check has judged.
+/// Whether a key lists priorities beside RoCE's that no check has looked at.
+fn has_unseen_priority(session: &Session<'_>, results: &[CheckReport], key: &str) -> bool {
+    let planned = match key {
+        "pfc" if !has_judged(results, Check::Dcbx) => session.plan.pfc,
+        "ecn.priorities" => session.plan.ecn.priorities,
+        _ => None,
+    };
+    let seen = session.classified | Priorities::only(session.roce.priority);
+    planned.is_some_and(|planned| planned.iter().any(|priority| !seen.has(priority)))
+}
+
+/// The keys of the plan that no check has judged, or only in part.
 pub fn of_plan(session: &Session<'_>, results: &[CheckReport]) -> Vec<String> {
     let is_unjudged = |key: &&str| {
         let is_judged = |checks: &[Check]| checks.iter().any(|it| has_judged(results, *it));
-        session.unjudged.contains(key) || judges_of(key).is_some_and(|checks| !is_judged(checks))
+        session.unjudged.iter().any(|start| key.starts_with(start))
+            || judges_of(key).is_some_and(|checks| !is_judged(checks))
+            || has_unseen_priority(session, results, key)
     };
     let plan = session.plan.to_string();
     let keys = plan.lines().filter_map(|line| Some(line.split_once(" = ")?.0));

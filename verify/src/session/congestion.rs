@@ -70,6 +70,8 @@ pub struct Seen {
     pub lossy: bool,
     /// Its packets do not get through even without a queue.
     pub is_dead: bool,
+    /// A way on which the fabric lost packets, while the port carried far less than it can.
+    pub starved_way: Option<[usize; 2]>,
     pub marked: bool,
     /// The percentages that were marked, and that the fabric lost or trimmed.
     pub shares: [f64; 2],
@@ -104,6 +106,14 @@ impl Session<'_> {
     fn alone(&mut self, sender: usize, dscp: u8) -> Result<Solo> {
         let stream = self.stream_in(dscp, [sender, self.receiver()]);
         let outcome = self.run_for(SOLO, Trial::new(self.span / 2, [stream]))?;
+        // Once `link` has found no slower port, a lone sender meets no queue.
+        let is_open = !self.sweeps.is_empty()
+            && self.slower_port.is_none()
+            && self.info(sender).link_bps <= self.info(self.receiver()).link_bps;
+        if is_open && dscp == self.roce.dscp && outcome.pauses().total() + outcome.marked([0]) == 0
+        {
+            self.book_loss(SOLO, &outcome);
+        }
         let rate = outcome.steady(outcome.sent(0)).min(self.info(sender).link_bps);
         Ok(Solo { rate, delivered: outcome.delivered(), paused: outcome.pauses().total() > 0 })
     }
@@ -380,7 +390,13 @@ impl Session<'_> {
             Stream { size: 256, gap: hold.on / 40, sampled: true, ..self.stream([0, receiver]) };
         let hold = Hold { start: hold.on / 2, rounds: ROUNDS, ..hold };
         let trial = Trial { hold: Some(hold), ..Trial::new(ROUNDS * hold.period, [trickle]) };
-        let outcome = self.run_for(HOLDS, trial)?;
+        let mut outcome = self.run_for(HOLDS, trial.clone())?;
+        // A port that drops what it should hold does so every time, unlike a link that flaps.
+        for _ in 0..2 {
+            if outcome.packets([0]).uncounted() > 0 {
+                outcome = self.run_for(HOLDS, trial.clone())?;
+            }
+        }
         let (journeys, margin) = (outcome.journeys(0), self.margin() as Time);
         for held in outcome.readings[receiver].holds.iter().filter(|held| held.unbroken) {
             let during = held.from + margin..held.until - margin;

@@ -10,6 +10,9 @@ use crate::Check;
 use crate::report::{Packets, TrialReport};
 use crate::trial::Traffic;
 
+/// Fewer late or missing packets than this may be an accident.
+const FEW: u64 = 3;
+
 /// What a trial's lost packets mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Load {
@@ -48,6 +51,8 @@ pub enum Harm {
     Stall,
     /// Packets were lost without congestion.
     Loss,
+    /// Packets were overtaken within their QP, and the plan has no spraying.
+    Reordering,
 }
 
 /// Harm that a trial met on one way.
@@ -106,9 +111,9 @@ impl Ledger {
         self.troubles.iter().filter(|it| cited.contains(it.purpose)).cloned().collect()
     }
 
-    /// Whether any trial of this round has met such harm.
-    pub fn has_met(&self, harm: Harm) -> bool {
-        self.troubles.iter().any(|trouble| trouble.harm == harm)
+    /// The first such harm that a trial of this round has met.
+    pub fn first_met(&self, harm: Harm) -> Option<&Trouble> {
+        self.troubles.iter().find(|trouble| trouble.harm == harm)
     }
 
     /// Forgets what held only for one order of the hosts.
@@ -130,6 +135,8 @@ impl Session<'_> {
             self.reset = self.reset.or(outcome.readings.iter().position(|it| it.reset().is_some()));
         }
         self.book_troubles(purpose, outcome);
+        self.book_reordering(purpose, outcome);
+        self.book_lost_acks(purpose, outcome);
         match purpose.load {
             Load::Calm => self.book_loss(purpose, outcome),
             Load::Overload => self.book_lossless_losses(purpose, outcome),
@@ -152,7 +159,8 @@ impl Session<'_> {
         outcome.readings[host].pushed_back > 0 && packets.uncounted() + packets.lost_at_receiver > 0
     }
 
-    fn note_trouble(&mut self, purpose: Purpose, harm: Harm, way: [usize; 2], what: String) {
+    /// Notes harm on a way, which is named after `what`.
+    pub fn note_trouble(&mut self, purpose: Purpose, harm: Harm, way: [usize; 2], what: String) {
         let text = format!("{what} {}", self.way_name(way));
         self.ledger.troubles.push(Trouble { harm, way, text, purpose: purpose.name });
     }
@@ -185,6 +193,31 @@ impl Session<'_> {
                 self.note_trouble(purpose, Harm::LostAcks, back, what);
             } else {
                 self.note_trouble(purpose, Harm::Stall, way, "no RC message completed".into());
+            }
+        }
+    }
+
+    fn book_reordering(&mut self, purpose: Purpose, outcome: &Outcome) {
+        for (way, mut streams) in outcome.by_way() {
+            // A packet that RC sends again after a loss looks as if it had been overtaken.
+            streams.retain(|it| outcome.trial.streams[*it].traffic == Traffic::Unreliable);
+            let count: u64 = streams.iter().map(|stream| outcome.got(*stream).reordered).sum();
+            if count >= FEW && !self.plan.sprays() {
+                let what = format!("{count} packets were overtaken within their QP");
+                self.note_trouble(purpose, Harm::Reordering, way, what);
+            }
+        }
+    }
+
+    /// Notes the ACKs that streams under DCQCN have lost, on a way back that has no queue.
+    fn book_lost_acks(&mut self, purpose: Purpose, outcome: &Outcome) {
+        for ([from, to], mut streams) in outcome.by_way() {
+            streams.retain(|it| outcome.trial.streams[*it].traffic == Traffic::Dcqcn);
+            let Packets { sent, lost_in_fabric: lost, .. } = outcome.replies(streams);
+            // Nobody waits for the last ones, which may still be on their way.
+            if lost > FEW + sent / 50 {
+                let what = format!("{lost} of {sent} ACKs were lost");
+                self.note_trouble(purpose, Harm::Loss, [to, from], what);
             }
         }
     }

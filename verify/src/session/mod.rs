@@ -1,5 +1,6 @@
 //! The controller's side of a run: it carries trials out, and keeps the books.
 
+mod bottleneck;
 mod congestion;
 mod fit;
 mod ledger;
@@ -8,7 +9,7 @@ mod reach;
 mod surge;
 mod words;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
@@ -102,11 +103,15 @@ pub struct Session<'a> {
     pub sweeps: Vec<Outcome>,
     /// The rate of the user's receiver's port, if a shaper holds it below its link's.
     pub slower_port: Option<f64>,
+    /// Whether a sender has been found behind another switch than its receiver's.
+    pub spans_switches: bool,
     pub ledger: Ledger,
     /// What checks that passed have left out.
     pub untested: Vec<String>,
     /// The plan's keys that a check could not judge, though it came to a verdict.
     pub unjudged: Vec<&'static str>,
+    /// The lossless priorities of the plan that `classification` has judged.
+    pub classified: Priorities,
     /// What the check that is running has gathered.
     pub evidence: CheckReport,
     pub epoch: Nanos,
@@ -171,9 +176,11 @@ impl<'a> Session<'a> {
             classes: None,
             sweeps: Vec::new(),
             slower_port: None,
+            spans_switches: false,
             ledger: Ledger::default(),
             untested: Vec::new(),
             unjudged: Vec::new(),
+            classified: Priorities::NONE,
             evidence: CheckReport::default(),
             stage: Stage { check: Check::Link, start: 0, before: 0.0, own: 0.0, all: 1.0 },
             clocks: Clocks::default(),
@@ -233,27 +240,6 @@ impl<'a> Session<'a> {
 
     pub fn name(&self, host: usize) -> String {
         self.info(host).name.clone()
-    }
-
-    /// A way in words: `from a to b`.
-    pub fn way_name(&self, [from, to]: [usize; 2]) -> String {
-        format!("from {} to {}", self.name(from), self.name(to))
-    }
-
-    /// Several ways in words: `from a and b to c, and from c to a`.
-    pub fn ways_name(&self, ways: &[[usize; 2]]) -> String {
-        let names = |hosts: BTreeSet<usize>| show_list(hosts.into_iter().map(|it| self.name(it)));
-        let mut by_destination = BTreeMap::<usize, BTreeSet<usize>>::new();
-        for [from, to] in ways {
-            by_destination.entry(*to).or_default().insert(*from);
-        }
-        let mut by_sources = BTreeMap::<_, BTreeSet<usize>>::new();
-        for (to, sources) in by_destination {
-            by_sources.entry(sources).or_default().insert(to);
-        }
-        let groups = by_sources.into_iter();
-        let groups = groups.map(|(from, to)| format!("from {} to {}", names(from), names(to)));
-        groups.collect::<Vec<_>>().join(", and ")
     }
 
     /// Notes something that a check could not test though it ran, once.

@@ -184,7 +184,8 @@ impl Session<'_> {
             let systems = system(*sender).zip(system(self.receiver()));
             reach.routers[*sender] <= 1 && systems.is_none_or(|(own, other)| own == other)
         };
-        let near = self.senders().filter(is_near).collect();
+        let near: Vec<_> = self.senders().filter(is_near).collect();
+        self.spans_switches |= near.len() < self.senders().len();
         Ok(self.shared.near.insert(near).clone())
     }
 

@@ -271,9 +271,15 @@ impl Session<'_> {
             surgers: self.surgers(by_pause)?,
         };
         let (mut survey, mut clean, mut too_deep, mut halvings) = (recipe.empty(), 0f64, None, 0);
+        // From another switch, a step far past the plan's Kmax could back up beyond the receiver's port.
+        let is_far = self.near_senders()?.is_empty();
+        let stop = self.plan.ecn.kmax.filter(|_| is_far).map(|kmax| 1.25 * kmax as f64);
         while halvings < 3 && survey.limit != Limit::Saturated {
-            let depth =
+            let mut depth =
                 too_deep.map_or((2.0 * clean).max(SHALLOWEST), |deep: f64| deep.midpoint(clean));
+            if let Some(stop) = stop.filter(|stop| *stop > clean) {
+                depth = depth.min(stop);
+            }
             halvings += usize::from(too_deep.is_some());
             match if depth > DEEPEST {
                 Err(Limit::Hosts)
@@ -291,7 +297,7 @@ impl Session<'_> {
                             (depth.min(1.3 * full + 2.0 * rung.resolution()), Limit::Saturated);
                     }
                     // What is deeper than that may have backed up into another switch, which marks too.
-                    if clean == depth || !self.near_senders()?.is_empty() {
+                    if clean == depth || !is_far {
                         survey.add(&rung);
                     }
                 }

@@ -1,6 +1,10 @@
-//! How the checks write numbers and lists.
+//! How the checks write numbers, lists and ways.
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use xroce_nic::{Nanos, Rate};
+
+use super::Session;
 
 /// A list names at most this many items, and counts the rest.
 const LISTED: usize = 6;
@@ -38,5 +42,28 @@ pub fn show_list(items: impl IntoIterator<Item = impl ToString>) -> String {
         Some((last, [])) => last.clone(),
         Some((last, others)) => format!("{} and {last}", others.join(", ")),
         None => String::new(),
+    }
+}
+
+impl Session<'_> {
+    /// A way in words: `from a to b`.
+    pub fn way_name(&self, [from, to]: [usize; 2]) -> String {
+        format!("from {} to {}", self.name(from), self.name(to))
+    }
+
+    /// Several ways in words: `from a and b to c, and from c to a`.
+    pub fn ways_name(&self, ways: &[[usize; 2]]) -> String {
+        let names = |hosts: BTreeSet<usize>| show_list(hosts.into_iter().map(|it| self.name(it)));
+        let mut by_destination = BTreeMap::<usize, BTreeSet<usize>>::new();
+        for [from, to] in ways {
+            by_destination.entry(*to).or_default().insert(*from);
+        }
+        let mut by_sources = BTreeMap::<_, BTreeSet<usize>>::new();
+        for (to, sources) in by_destination {
+            by_sources.entry(sources).or_default().insert(to);
+        }
+        let groups = by_sources.into_iter();
+        let groups = groups.map(|(from, to)| format!("from {} to {}", names(from), names(to)));
+        groups.collect::<Vec<_>>().join(", and ")
     }
 }

@@ -97,3 +97,29 @@ fn a_plan_without_a_map_holds_no_dscp_to_the_priority_that_a_host_gives_it() {
     let run = run.plan("dscp=26 priority=3 mtu={default=9216,1=1500}").plan(weights);
     run.only("path ets").go().passes().has("ets", Pass, "give it 20% to 50%");
 }
+
+#[test]
+fn any_lossy_queue_that_starves_roce_fails_the_plans_weights_and_is_a_note_without_them() {
+    let run = || correct().only("ets").set("switch.weights=[1,'strict',1,1,1,1,'strict','strict']");
+    run().plan(&weights(1, 1)).go().has("ets", Fail, "against DSCP 8");
+    run().go().has("ets", Pass, "note that DSCP 8 can starve it");
+}
+
+#[test]
+fn partial_loss_in_another_class_is_named_by_path_and_later_checks_point_to_it() {
+    let found = correct().fault("link='h3', dscp=0, loss='30%'").go();
+    found.has("path", Fail, "DSCP 0 loses packets without congestion");
+    found.has("pfc-isolation", Fail, "what path found");
+}
+
+#[test]
+fn a_long_path_is_not_taken_for_a_held_priority() {
+    let run = correct().slow(500).set("topology.delay=25ms switch.buffer=16MB");
+    assert_ne!(run.only("pfc-isolation").go().0.verdict, Fail);
+}
+
+#[test]
+fn a_rewritten_class_brings_no_finding_about_a_host() {
+    let found = correct().slow(500).fault("from='h2', rewrite.dscp=0").go();
+    assert!(found.has("path", Fail, "arrives as DSCP 0").0.findings.is_empty(), "{found}");
+}

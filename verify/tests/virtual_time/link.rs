@@ -104,6 +104,8 @@ fn a_flapping_link_is_never_taken_for_a_wrong_setting() {
         let found = correct().slow(500).fault(&format!("link='h2', flap='{period}'")).go();
         let failed = found.with_verdict(Fail);
         assert!(found.0.verdict != Pass && failed.iter().all(|it| *it == "link"), "{found}");
+        let cause = found.check("link").causes.first();
+        assert!(cause.is_none_or(|it| !it.contains("one kind of packet")), "{found}");
         assert!(found.check("link").ways.iter().all(|it| it.from == "h2" || it.to == "h2"));
     }
 }
@@ -136,6 +138,7 @@ fn loss_of_one_kind_of_packet_names_that_kind() {
         ("opcode='read-request'", "READ requests"),
         ("opcode='read-response'", "READ responses"),
         ("opcode='send'", "SEND packets"),
+        ("opcode=[4,5,11,16]", "packets of one-packet messages"),
         ("min_size=1000", "long packets"),
     ] {
         let run = correct().only("link").fault(&format!("from='h1', {selector}, loss='20%'"));
@@ -151,4 +154,36 @@ fn a_way_that_carries_nothing_fails_if_its_destination_gets_roce_from_others() {
     writes.fails_only("link", "WRITE packets (100%) were lost");
     let deaf = correct().fault("to='h2', loss='100%'").only("link").go();
     deaf.has("link", Inconclusive, "no RoCE packet gets from h3 to h2");
+}
+
+#[test]
+fn harm_to_one_opcode_is_not_taken_for_an_ecmp_path() {
+    let found = correct().fault("to='h3', opcode=7, loss='100%'").only("link").go();
+    found.has("link", Fail, "WRITE packets");
+    assert!(found.check("link").ways.iter().all(|way| way.source_ports.is_empty()), "{found}");
+}
+
+#[test]
+fn harm_that_begins_after_link_has_passed_does_not_pass() {
+    for (fault, words) in [
+        ("opcode='ack', loss='50%', start='8 s'", "ACKs were lost"),
+        ("reordering='10%', start='8 s'", "overtaken"),
+        ("down=true, start='16 s', stop='17 s'", "lost for a while"),
+        ("loss='1%', start='15 s'", "without congestion"),
+    ] {
+        let found = correct().slow(500).fault(&format!("link='h3', {fault}")).go();
+        found.has("link", Pass, "");
+        assert!(found.0.verdict > Pass && found.to_string().contains(words), "{fault}:\n{found}");
+        for check in found.0.checks.iter().filter(|check| check.verdict == Fail) {
+            let cause = &check.causes[0];
+            assert!(cause.contains("a faulty link"), "{found}");
+        }
+    }
+}
+
+#[test]
+fn with_spraying_a_policer_does_not_pass_for_a_slower_port() {
+    let run = pod().set("switch.load_balancing=spray").plan("ecmp.spraying=true").only("link");
+    let found = run.fault("to='h8', dscp=26, policer='10G'").go();
+    found.has("link", Inconclusive, "cannot tell a slower port from a policer");
 }

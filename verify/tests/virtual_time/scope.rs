@@ -68,3 +68,29 @@ fn trials_name_every_check_that_rests_on_them_and_own_up_to_their_overload() {
         assert!(own.map(|trial| trial.packets.sent).sum::<u64>() > 1000, "{check}");
     }
 }
+
+#[test]
+fn a_key_that_was_judged_only_in_part_is_named() {
+    let unjudged = |run: Run| run.set("switch.lldp=false").go().passes().0.unjudged.clone();
+    let class = || correct().without_plan().plan("dscp=26").only("classification pfc-lossless");
+    assert_eq!(unjudged(class().plan("pfc=[3,4] ecn.priorities=[3]")), ["pfc"]);
+    assert_eq!(unjudged(class().plan("pfc=[3] ecn.priorities=[3,4]")), ["ecn.priorities"]);
+    let jumbo = || correct().without_plan().plan("mtu=9216").only("path");
+    assert_eq!(unjudged(jumbo().set("topology.mtu=1024")), ["mtu.default"]);
+    assert_eq!(unjudged(jumbo()), [""; 0]);
+}
+
+#[test]
+fn a_baseline_shows_a_failure_that_only_one_of_the_runs_looked_for() {
+    let run = || correct().overridden("switch='leaf1', port='h1', ecn=false").only("ecn-marking");
+    let (plain, rotated) = (run().go().0, run().with(|run| run.options.rotate = true).go().0);
+    for (mut now, earlier, expected) in [
+        (plain.clone(), &rotated, ["FAIL", "not run"]),
+        (rotated.clone(), &plain, ["not run", "FAIL"]),
+    ] {
+        now.compare(earlier);
+        let changes = now.changes.unwrap();
+        let changes: Vec<_> = changes.iter().map(|it| [&it.what, &it.before, &it.now]).collect();
+        assert_eq!(changes, [["ecn-marking at h1", expected[0], expected[1]]]);
+    }
+}

@@ -58,3 +58,20 @@ fn what_an_uplink_trims_does_not_fail_the_receivers_port() {
     run(&FAR).go().has("trimming", Inconclusive, "cannot tell which queue trimmed");
     run(&ONE_NEAR).go().passes();
 }
+
+#[test]
+fn a_slow_uplink_is_not_taken_for_a_slower_port() {
+    let run = |fault| two_leaves(Model::Virtual, &FAR).fault(fault).only("link ets").go();
+    let found = run("from='leaf1', to='spine1', rate='50M'");
+    found.has("link", Inconclusive, "which queue is that slow").has("ets", Inconclusive, "");
+    for fault in ["to='h4', rate='50M'", "link='h4', rate='50M'"] {
+        run(fault).passes();
+    }
+}
+
+#[test]
+fn many_slow_uplinks_are_not_taken_for_an_unfair_port() {
+    let run = two_leaves(Model::Virtual, &ONE_NEAR).only("fairness");
+    let found = run.set("topology.spines=8 topology.uplink_rate=20M").go();
+    found.has("fairness", Inconclusive, "h1 or its path is too slow");
+}

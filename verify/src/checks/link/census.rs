@@ -1,199 +1,27 @@
-//! Adds up what the trials of `link` met in each direction, and says which packets suffered.
+//! Adds up what the trials of `link` met in each direction, and judges that.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use xroce_nic::Nanos;
 
-use super::causes_of;
+use super::pattern::{Direction, ENOUGH_TO_FAIL, Lot, SENDS, Shape, Symptom, WRITES, describe};
 use super::rate::Flood;
-use super::sweep::SHORT;
+use super::sweep::{LONG_PACKETS, SHORT_PACKETS};
 use crate::checks::{Judgement, fail, unsure};
 use crate::report::Packets;
-use crate::session::{Harm, Outcome, Session, show_list, show_share};
+use crate::session::{Outcome, Session};
 use crate::trial::{Traffic, Verb};
 
 /// A loss rate at which this many packets are due to be lost goes unseen once in 1000 runs.
 const SURELY_SEEN: f64 = 7.0;
-/// Fewer lost or late packets than this may be an accident.
-const ENOUGH_TO_FAIL: u64 = 3;
-/// Harm is said to keep to some packets if chance would do that less often than this.
-const CHANCE: f64 = 1e-3;
 /// A summary describes this many ways, and only names the rest.
 const DESCRIBED: usize = 2;
-
-/// What `link` looks for, worst first. Each may bring those after it along.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Symptom {
-    Damage,
-    WrongData,
-    Duplication,
-    Loss,
-    Reordering,
-}
-
-impl Symptom {
-    const ALL: [Self; 5] =
-        [Self::Damage, Self::WrongData, Self::Duplication, Self::Loss, Self::Reordering];
-
-    fn words(self) -> &'static str {
-        match self {
-            Self::Damage => "had a bad ICRC",
-            Self::WrongData => "brought wrong data under a right ICRC",
-            Self::Duplication => "arrived twice",
-            Self::Loss => "were lost",
-            Self::Reordering => "were overtaken within their QP",
-        }
-    }
-
-    fn number(self) -> &'static str {
-        match self {
-            Self::Damage => "bad_icrcs",
-            Self::WrongData => "wrong_messages",
-            Self::Duplication => "duplicates",
-            Self::Loss => "lost",
-            Self::Reordering => "reordered",
-        }
-    }
-
-    fn causes(self) -> &'static [&'static str] {
-        match self {
-            Self::Damage => causes_of(Harm::Damage),
-            Self::WrongData => &["a device on the way changes payloads, and makes their ICRC anew"],
-            Self::Duplication => causes_of(Harm::Duplication),
-            Self::Loss => causes_of(Harm::Loss),
-            Self::Reordering => &[
-                "a switch sprays or adapts per packet, which RC takes for loss: set ecmp.spraying if that is meant",
-                "a LAG or a bond sends a QP's packets over several links",
-            ],
-        }
-    }
-
-    /// How many it takes to fail.
-    fn threshold(self) -> u64 {
-        if matches!(self, Self::Loss | Self::Reordering) { ENOUGH_TO_FAIL } else { 1 }
-    }
-}
-
-/// The packets of one QP in one direction.
-struct Lot {
-    /// What they are, in the plural.
-    kind: &'static str,
-    is_long: bool,
-    port: u16,
-    sent: u64,
-    /// By [`Symptom`]. Loss here includes what hosts dropped.
-    harmed: [u64; Symptom::ALL.len()],
-}
-
-/// All that went from one host to another.
-#[derive(Default)]
-struct Direction {
-    lots: Vec<Lot>,
-    packets: Packets,
-    /// The frames with a bad ICRC, even those whose QP could not be told.
-    damaged: u64,
-    /// What floods have added to the lots' reordering, and out of how many packets.
-    flood_reordered: u64,
-    flood_packets: u64,
-    /// A host that may have lost packets without counting them, and why.
-    doubt: Option<(usize, String)>,
-}
-
-impl Direction {
-    fn count(&self, symptom: Symptom) -> u64 {
-        let in_lots = self.lots.iter().map(|lot| lot.harmed[symptom as usize]).sum::<u64>();
-        match symptom {
-            Symptom::Damage => self.damaged,
-            Symptom::Loss => self.packets.uncounted(),
-            Symptom::Reordering => in_lots + self.flood_reordered,
-            Symptom::WrongData | Symptom::Duplication => in_lots,
-        }
-    }
-}
-
-/// The values of a property, such as the source port, to which harm keeps.
-struct Confinement<T> {
-    values: Vec<T>,
-    /// How many values there are.
-    of: usize,
-}
-
-/// Finds whether a symptom keeps to lots with some values of a property, beyond chance.
-fn confinement<T: Ord + Copy>(
-    lots: &[&Lot],
-    symptom: Symptom,
-    property: impl Fn(&Lot) -> T,
-) -> Option<Confinement<T>> {
-    let all: BTreeSet<_> = lots.iter().map(|lot| property(lot)).collect();
-    let harmed = || lots.iter().filter(|lot| lot.harmed[symptom as usize] > 0);
-    let hit: BTreeSet<_> = harmed().map(|lot| property(lot)).collect();
-    let events: u64 = harmed().map(|lot| lot.harmed[symptom as usize]).sum();
-    let sent = |values: &BTreeSet<T>| {
-        let own = lots.iter().filter(|lot| values.contains(&property(lot)));
-        own.map(|lot| lot.sent).sum::<u64>() as f64
-    };
-    // The chance that even harm keeps to these values, times the ways to choose as many values.
-    let choices = (0..hit.len()).map(|nth| ((all.len() - nth) as f64 / (nth + 1) as f64).ln());
-    let chance = choices.sum::<f64>() + events as f64 * (sent(&hit) / sent(&all)).ln();
-    (events > 0 && chance < CHANCE.ln())
-        .then(|| Confinement { values: hit.into_iter().collect(), of: all.len() })
-}
-
-/// What happened on one way.
-struct Description {
-    text: String,
-    ports: Vec<u16>,
-    /// The causes that the pattern points to.
-    causes: Vec<String>,
-}
-
-fn describe(direction: &Direction, symptom: Symptom, way: &str) -> Description {
-    let mut lots: Vec<_> = direction.lots.iter().collect();
-    let (mut what, mut causes) = ("packets".to_owned(), Vec::new());
-    if let Some(long) = confinement(&lots, symptom, |lot| lot.is_long).filter(|it| it.values[0]) {
-        lots.retain(|lot| long.values.contains(&lot.is_long));
-        what = "long packets".into();
-        causes.extend((symptom == Symptom::Loss).then(|| "a link has too small an MTU".into()));
-    }
-    if let Some(kinds) = confinement(&lots, symptom, |lot| lot.kind) {
-        lots.retain(|lot| kinds.values.contains(&lot.kind));
-        what = show_list(&kinds.values);
-        causes.extend((symptom == Symptom::Loss).then(|| causes_of(Harm::LostAcks)[0].into()));
-    }
-    // With nearly all ports hit, the others were only lucky.
-    let ports =
-        confinement(&lots, symptom, |lot| lot.port).filter(|it| 4 * it.values.len() <= 3 * it.of);
-    let mut place = String::new();
-    if let Some(Confinement { values, of }) = &ports {
-        lots.retain(|lot| values.contains(&lot.port));
-        let paths = (*of as f64 / values.len() as f64).round().max(2.0);
-        place = format!(
-            " on about one of {paths} paths: {} of {of} source ports ({})",
-            values.len(),
-            show_list(values)
-        );
-        causes.insert(0, "one ECMP path or LAG member is at fault".into());
-    }
-    if direction.packets.received + direction.flood_packets == 0 {
-        causes.insert(0, "an ACL, a missing route or VLAN, or a dead link blocks that way".into());
-    }
-    let mut sent: u64 = lots.iter().map(|lot| lot.sent).sum();
-    if symptom == Symptom::Reordering {
-        sent += direction.flood_packets;
-    }
-    let count = direction.count(symptom);
-    let (share, words) = (show_share(count as f64, sent as f64), symptom.words());
-    Description {
-        text: format!("{count} of {sent} {what} ({share}) {words} {way}{place}"),
-        ports: ports.map(|ports| ports.values).unwrap_or_default(),
-        causes,
-    }
-}
 
 #[derive(Default)]
 pub struct Census {
     directions: BTreeMap<[usize; 2], Direction>,
+    sweeps: usize,
     /// The messages whose data was compared.
     checked: u64,
     /// By the way of their data: the QPs that completed no message, and the quickest message.
@@ -224,28 +52,34 @@ impl Census {
         for index in outcome.all() {
             self.add_stream(outcome, index);
         }
+        self.sweeps += 1;
     }
 
     fn add_stream(&mut self, outcome: &Outcome, index: usize) {
         let (stream, got) = (&outcome.trial.streams[index], outcome.got(index));
         let (data_kind, reply_kind) = match stream.traffic {
             Traffic::Checked { verb: Verb::Read, .. } => ("READ responses", "READ requests"),
-            Traffic::Checked { verb: Verb::Send, .. } => ("SEND packets", "ACKs"),
-            _ => ("WRITE packets", "ACKs"),
+            Traffic::Checked { verb: Verb::Send, .. } => (SENDS, "ACKs"),
+            _ => (WRITES, "ACKs"),
         };
-        let lot = |kind, packets: Packets| {
+        let shape = match stream.traffic {
+            Traffic::Checked { packets: SHORT_PACKETS, .. } => Shape::ShortPackets,
+            Traffic::Checked { packets: LONG_PACKETS, .. } => Shape::LongPackets,
+            _ => Shape::OnePacket,
+        };
+        let sweep = self.sweeps;
+        let lot = |kind, shape, packets: Packets| {
             let lost = packets.sent - packets.received;
             let harmed = [packets.damaged, 0, packets.duplicated, lost, 0];
-            Lot { kind, is_long: false, port: got.source_port, sent: packets.sent, harmed }
+            Lot { kind, shape, sweep, port: got.source_port, sent: packets.sent, harmed }
         };
-        let mut data = lot(data_kind, outcome.packets([index]));
-        data.is_long = stream.size > SHORT;
+        let mut data = lot(data_kind, shape, outcome.packets([index]));
         data.harmed[Symptom::WrongData as usize] = got.messages.wrong;
         // A packet that is sent again after a loss looks as if it had been overtaken.
         if data.harmed[Symptom::Loss as usize] + got.damaged == 0 {
             data.harmed[Symptom::Reordering as usize] = got.reordered;
         }
-        let replies = lot(reply_kind, outcome.replies([index]));
+        let replies = lot(reply_kind, Shape::Replies, outcome.replies([index]));
         self.directions.entry(stream.ends()).or_default().lots.push(data);
         self.directions.entry([stream.to, stream.from]).or_default().lots.push(replies);
 
@@ -331,14 +165,15 @@ impl Census {
         session.measure("loss_sensitivity", self.sensitivity());
     }
 
-    /// The host whose link all these ways take, if that singles one out.
-    fn shared_host(session: &Session<'_>, ways: &[[usize; 2]]) -> Option<usize> {
+    /// The host whose own link is all that these ways share, and that no sound way takes, if any.
+    fn suspect_host(session: &mut Session<'_>, ways: &[[usize; 2]]) -> Result<Option<usize>> {
         let senders: BTreeSet<_> = ways.iter().map(|[from, to]| *from.min(to)).collect();
-        match senders.len() {
-            _ if session.senders().len() == 1 => None,
+        let (near, all) = (session.near_senders()?, session.senders().len());
+        Ok(match senders.len() {
+            _ if all == 1 || senders.iter().any(|sender| !near.contains(sender)) => None,
             1 => senders.first().copied(),
-            _ => Some(session.receiver()),
-        }
+            count => (count == all).then_some(session.receiver()),
+        })
     }
 
     fn report(&self, session: &mut Session<'_>, symptom: Symptom) -> Result<Judgement> {
@@ -359,8 +194,8 @@ impl Census {
         let mut summary = texts.join("; ");
         let is_on_all_ports = descriptions.iter().all(|it| it.ports.is_empty());
         let is_plain = self.count(symptom) >= 4 * ENOUGH_TO_FAIL && is_on_all_ports;
-        if let Some(host) = Self::shared_host(session, &ways).filter(|_| is_plain) {
-            summary += &format!(". Look first at the links toward {}", session.name(host));
+        if let Some(host) = Self::suspect_host(session, &ways)?.filter(|_| is_plain) {
+            summary += &format!(". Look first at the link of {}", session.name(host));
         }
         let pointed = descriptions.iter().flat_map(|it| it.causes.iter().cloned());
         let mut failure =

@@ -1,6 +1,7 @@
 //! `link`: RC between each sender and the receiver, both ways, without congestion.
 
 mod census;
+mod pattern;
 mod rate;
 mod sweep;
 
@@ -30,6 +31,10 @@ pub fn causes_of(harm: Harm) -> &'static [&'static str] {
         Harm::Duplication => {
             &["a loop, a mirror session or a LAG whose ends disagree delivers frames twice"]
         }
+        Harm::Reordering => &[
+            "a switch sprays or adapts per packet, which RC takes for loss: set ecmp.spraying if that is meant",
+            "a LAG or a bond sends a QP's packets over several links",
+        ],
         Harm::LostAcks | Harm::Stall => &["an ACL or a policer drops one kind of packet"],
         Harm::Loss => &[
             "a cable or an optic damages frames, which a port then drops for their FCS",
@@ -106,7 +111,7 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     if !erratic.is_empty() {
         let ways = session.ways_name(&erratic);
         let summary = format!(
-            "packets {ways} were lost for a while, and then not: a link may be flapping. Run it again"
+            "packets {ways} were lost for a while, and then not: a link may be flapping, or a policer may have a deep bucket. Run it again with a longer --trial"
         );
         return Ok(unsure(summary)?.on(session, erratic));
     }

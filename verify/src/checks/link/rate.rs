@@ -220,6 +220,9 @@ fn slow_path(session: &mut Session<'_>, flood: &Flood) -> Result<Option<Judgemen
             failure.add_way(session, flood.way, &[port]);
             return Ok(Some(failure));
         }
+        let way = session.way_name(flood.way);
+        session
+            .leave_untested(format!("one QP at the port's rate {way}, since every path is slower"));
     }
     Ok(None)
 }
@@ -231,6 +234,9 @@ fn goodput(
     round_trip: Nanos,
 ) -> Result<Result<f64, Judgement>> {
     let (way, target) = (flood.way, flood.delivered.min(expected(session, flood.way)));
+    // A flood that falls short is a finding already, and RC need not do better.
+    let due = ENOUGH * expected(session, way);
+    let enough = if target >= due { due } else { ENOUGH * target };
     let in_flight = round_trip / session.stream(way).at(target).gap.max(1);
     // The round trip was a short message's, and each hop stores a long packet before it forwards it.
     let stored = 2 * u64::from(session.reach()?.routers[way[0].min(way[1])]);
@@ -245,7 +251,7 @@ fn goodput(
         let (packets, acks) = (outcome.packets(outcome.all()), outcome.replies(outcome.all()));
         let (lost, sent) = (packets.uncounted() + packets.trimmed, packets.sent);
         // This window was only to see how much more there is to get.
-        if best >= ENOUGH * target {
+        if best >= enough {
             return Ok(Ok(best.max(outcome.delivered())));
         }
         best = best.max(outcome.delivered());
@@ -281,15 +287,15 @@ fn goodput(
                 _ => failure.unless(session, outcome.doubt(outcome.all())),
             }));
         }
-        if best >= PLENTY * target {
+        if best >= enough.max(PLENTY * target) {
             break;
         }
     }
-    if best >= ENOUGH * target {
+    if best >= enough {
         return Ok(Ok(best));
     }
     let summary = format!(
-        "RC gets {} {name}, where UC gets {}, and nothing is lost: the hosts are slow to acknowledge, or the path is too long for their rings",
+        "RC gets {} {name}, where UC gets {}, and nothing is lost: the hosts are slow to acknowledge, the path is too long for their rings, or single ECMP paths are slow",
         show_rate(best),
         show_rate(flood.delivered)
     );
@@ -298,26 +304,21 @@ fn goodput(
 
 const RARE: &str = "That is too rare to tell a fault from an accident: give a longer --trial";
 
-/// Doubts a slower port that only senders behind other switches have met, and in both directions.
-fn slow_uplink(session: &mut Session<'_>, floods: &[Flood]) -> Result<Option<Judgement>> {
+/// Doubts a slower port that may be an uplink, or a policer that RC cannot be sent through.
+fn doubt_slower_port(session: &mut Session<'_>, floods: &[Flood]) -> Result<Option<Judgement>> {
     let Some(rate) = session.slower_port.filter(|_| session.rotation == 0) else { return Ok(None) };
-    let is_held_back = |flood: &Flood| {
-        flood.way[0] == session.receiver()
-            && flood.limit == Limit::Fabric
-            && flood.delivered < rate / ENOUGH
-    };
-    if !floods.iter().any(is_held_back) || !session.near_senders()?.is_empty() {
-        return Ok(None);
-    }
     let receiver = session.receiver();
-    let summary = format!(
-        "{} gets {} of {}, and sends no more. {}",
-        session.name(receiver),
-        show_rate(rate),
-        show_rate(session.info(receiver).link_bps),
+    let why = if session.plan.sprays() && floods.iter().any(|flood| flood.loss > 0.0) {
+        "The rest is dropped, and with spraying xroce cannot tell a slower port from a policer"
+            .into()
+    } else if !session.is_port_limited_to(rate)? {
         session.cannot_tell_which_queue("is that slow")
-    );
-    Ok(Some(unsure(summary)?.on(session, session.ways())))
+    } else {
+        return Ok(None);
+    };
+    let (name, link) = (session.name(receiver), show_rate(session.info(receiver).link_bps));
+    let summary = format!("{name} gets {} of {link}. {why}", show_rate(rate));
+    Ok(Some(unsure(summary)?.on(session, session.ways_in())))
 }
 
 /// Judges every way's rate. A PASS has only its own part of the summary.
@@ -343,7 +344,7 @@ pub fn judge(session: &mut Session<'_>, floods: &[Flood], census: &Census) -> Re
         session.measure("goodput_gbps", lowest / 1e9);
     }
     let shortfall = shortfall(session, floods)?;
-    findings.splice(..0, shortfall.into_iter().chain(slow_uplink(session, floods)?));
+    findings.splice(..0, shortfall.into_iter().chain(doubt_slower_port(session, floods)?));
     if !findings.is_empty() {
         return Ok(worst(findings));
     }

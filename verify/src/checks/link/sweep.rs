@@ -12,12 +12,15 @@ use crate::trial::{Stream, Traffic, Trial, Verb};
 
 const SWEEP: Purpose = Purpose::new("checked messages", Load::Probe);
 const VERBS: [Verb; 3] = [Verb::Write, Verb::Read, Verb::Send];
-/// Short packets are many, so they show rare loss. Long ones show a small MTU.
-pub const SHORT: usize = 256;
-const SHORT_PACKETS: u8 = 8;
-const LONG_PACKETS: u8 = 2;
+const SHORT: usize = 256;
+/// A message of one packet has opcodes of its own.
+const SINGLE_PACKETS: u8 = 1;
+/// Short packets are many, so they show rare loss.
+pub const SHORT_PACKETS: u8 = 8;
+/// Long packets show a small MTU.
+pub const LONG_PACKETS: u8 = 2;
 /// The shares of a way's rate that each size may take.
-const SHORT_LOAD: f64 = 0.4;
+const SHORT_LOAD: f64 = 0.38;
 const LONG_LOAD: f64 = 0.2;
 /// The short packets of a sweep, unless a long trial has time for more at a rate that any host keeps.
 const ENOUGH_PACKETS: f64 = 20_000.0;
@@ -44,6 +47,7 @@ fn sweep(session: &mut Session<'_>, flood: &Flood) -> Result<Outcome> {
     let long = session.stream(flood.way);
     let short = Stream { size: SHORT, ..long.clone() };
     let (long, short) = (from_each_port(session, &long)?, from_each_port(session, &short)?);
+    let single = short.clone();
 
     let round_bytes =
         long.len() as u64 * u64::from(LONG_PACKETS) * Stream::wire_bytes(long[0].size);
@@ -56,6 +60,8 @@ fn sweep(session: &mut Session<'_>, flood: &Flood) -> Result<Outcome> {
     let mut streams = in_turns(short, SHORT_PACKETS, 0, short_rate.min(SHORT_LOAD * rate));
     let long_rate = short_rate.max(8.0 * (MESSAGES * round_bytes) as f64 / seconds);
     streams.extend(in_turns(long, LONG_PACKETS, 1, long_rate.min(LONG_LOAD * rate)));
+    let single_rate = short_rate.min(SHORT_LOAD * rate) / f64::from(SHORT_PACKETS);
+    streams.extend(in_turns(single, SINGLE_PACKETS, 2, single_rate));
     for stream in &mut streams {
         stream.stop = sending;
     }

@@ -153,8 +153,8 @@ fn places(dice: &mut Dice, kind: LinkKind, fabric: &Fabric) -> Vec<Hop> {
         routes.iter().all(|route| route.share(|it| it == hop || it == hop.reversed()) == 1.0)
     };
     hops.retain(|hop| match kind {
-        // To the hosts, a slow link that all packets cross is the slower port of the manual.
-        LinkKind::SlowLink => !carries_everything(*hop),
+        // To the hosts, a host's slow link that all packets cross is the manual's slower port.
+        LinkKind::SlowLink => hop.joins_switches() || !carries_everything(*hop),
         LinkKind::DeadPath => hop.joins_switches(),
         LinkKind::MissingPath => {
             fabric.plan.has_paths && topology.spines > 1 && hop.joins_switches()

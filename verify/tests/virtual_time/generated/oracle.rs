@@ -87,6 +87,19 @@ pub fn judge(sample: &Sample, sensitivity: f64) -> Result<Truth> {
     })
 }
 
+/// Whether packets from one host to another can meet a fault.
+pub fn meets_a_fault(sample: &Sample, from: &str, to: &str) -> bool {
+    let mut routes = sample.fabric.topology.routes();
+    routes.retain(|route| route.from.to_string() == from && route.to.to_string() == to);
+    let is_hit = |hop: Hop| {
+        sample.faults.iter().any(|fault| match fault {
+            Fault::Link(fault) => fault.is_on(hop),
+            Fault::Setting(fault) => fault.scope.has_egress(hop) || fault.scope.has_ingress(hop),
+        })
+    };
+    worst_share(&routes, is_hit) > 0.0
+}
+
 /// The greatest share of one route's paths that have a hop for which `is_hit` holds.
 fn worst_share(routes: &[Route], is_hit: impl Fn(Hop) -> bool) -> f64 {
     routes.iter().map(|route| route.share(&is_hit)).fold(0.0, f64::max)

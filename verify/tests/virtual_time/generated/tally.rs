@@ -11,6 +11,9 @@ use xroce_verify::report::{CheckReport, Report, Verdict};
 use super::oracle::{self, Truth};
 use super::sample::Sample;
 
+/// Whatever sensitivity a run states, it must see this much loss.
+const BLUNTEST: f64 = 0.01;
+
 /// How a report compares with the truth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Grade {
@@ -22,7 +25,7 @@ pub enum Grade {
     FalseFail,
     /// The first check that fails a faulty fabric is a right one.
     Named,
-    /// It is another one.
+    /// It is another one, or `link` names a sound direction.
     Misnamed,
     /// A faulty fabric has neither the verdict PASS nor a check that fails.
     Unnamed,
@@ -43,6 +46,8 @@ impl Grade {
 pub struct Comparison {
     pub report: Report,
     pub truth: Truth,
+    /// Whether `link` fails a direction that has no fault on it.
+    is_misplaced: bool,
 }
 
 impl Comparison {
@@ -53,8 +58,13 @@ impl Comparison {
         }
         let link = report.checks.iter().find(|check| check.name == "link");
         let sensitivity = link.and_then(|link| link.numbers.get("loss_sensitivity")?.as_f64());
-        let truth = oracle::judge(sample, sensitivity.unwrap_or(0.0))?;
-        Ok(Self { report, truth })
+        let truth = oracle::judge(sample, sensitivity.unwrap_or(0.0).min(BLUNTEST))?;
+        let mut ways = link
+            .filter(|link| link.verdict == Verdict::Fail)
+            .into_iter()
+            .flat_map(|link| &link.ways);
+        let is_misplaced = ways.any(|way| !oracle::meets_a_fault(sample, &way.from, &way.to));
+        Ok(Self { report, truth, is_misplaced })
     }
 
     fn first(&self, verdict: Verdict) -> Option<&CheckReport> {
@@ -70,6 +80,7 @@ impl Comparison {
             (Truth::Correct, None) => Grade::Undecided,
             (Truth::Faulty(_), _) if has_passed => Grade::FalsePass,
             (Truth::Faulty(_), None) => Grade::Unnamed,
+            (Truth::Faulty(_), Some(_)) if self.is_misplaced => Grade::Misnamed,
             (Truth::Faulty(right), Some(check)) if right.contains(&&*check.name) => Grade::Named,
             (Truth::Faulty(_), Some(_)) => Grade::Misnamed,
         }
