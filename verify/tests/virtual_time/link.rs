@@ -187,3 +187,16 @@ fn with_spraying_a_policer_does_not_pass_for_a_slower_port() {
     let found = run.fault("to='h8', dscp=26, policer='10G'").go();
     found.has("link", Inconclusive, "cannot tell a slower port from a policer");
 }
+
+#[test]
+fn a_policer_passes_for_a_slower_port_at_no_rate() {
+    for gbps in 1..=21 {
+        let run = Run::new("pfc-off", physical(|_| {})).plan("pfc=none").only("link");
+        let found = run.fault(&format!("to='h3', policer='{gbps}G'")).go();
+        assert_ne!(found.0.verdict, Pass, "{found}");
+        // Near the port's rate, only a window that could overflow a queue reaches the policer's.
+        if gbps <= 17 {
+            found.has("link", Fail, "policer");
+        }
+    }
+}

@@ -25,7 +25,9 @@ const FEWEST_PACKETS: u64 = 200;
 /// A host may stall, so a rate that falls short is measured this often.
 const ATTEMPTS: usize = 3;
 /// RC's windows, in multiples of the first.
-const WINDOWS: [u32; 4] = [1, 4, 4, 16];
+const WINDOWS: [u32; 4] = [1, 2, 4, 16];
+/// Any port has a buffer for this one of them.
+const SAFE_WINDOW: u32 = 2;
 /// The packets that each source port sends in its turn, at least.
 const TRAIN: u64 = 64;
 
@@ -46,6 +48,8 @@ pub struct Flood {
     limit: Limit,
     /// The share that the fabric lost.
     loss: f64,
+    /// Whether the fabric limited it by loss alone, as a policer does.
+    is_only_dropped: bool,
     pub received: u64,
     pub reordered: u64,
     /// Whether one attempt lost much, and another nothing.
@@ -72,6 +76,7 @@ impl Flood {
             delivered,
             limit,
             loss,
+            is_only_dropped: limit == Limit::Fabric && !is_pressed && !is_queued,
             received: packets.received,
             reordered,
             is_erratic: false,
@@ -243,7 +248,10 @@ fn goodput(
     let first_window = (2 * in_flight + stored + 4).min(u16::MAX.into()) as u32;
     let length = length(session, way).max(16 * round_trip).min(4_000_000_000);
     let (name, mut best) = (session.way_name(way), 0f64);
-    for window in WINDOWS.map(|factor| factor * first_window) {
+    for factor in WINDOWS {
+        let window = factor * first_window;
+        // The first window may happen to stay under a policer's rate.
+        let is_safe = factor == 1 || flood.is_only_dropped && factor <= SAFE_WINDOW;
         let stream = Stream { traffic: Traffic::Windowed(window), ..session.stream(way) };
         let mut streams = from_each_port(session, &stream)?;
         streams.truncate(streams.len() / 4);
@@ -251,8 +259,8 @@ fn goodput(
         let (packets, acks) = (outcome.packets(outcome.all()), outcome.replies(outcome.all()));
         let (lost, sent) = (packets.uncounted() + packets.trimmed, packets.sent);
         // This window was only to see how much more there is to get.
-        if best >= enough {
-            return Ok(Ok(best.max(outcome.delivered())));
+        if !is_safe && best >= enough && lost + acks.uncounted() > 0 {
+            break;
         }
         best = best.max(outcome.delivered());
         if lost == 0 && acks.uncounted() > 0 {
@@ -280,14 +288,15 @@ fn goodput(
             }
             let failure = fail(summary, causes)?.on(session, [way]);
             return Ok(Err(match lost {
-                _ if window > first_window => {
+                _ if !is_safe => {
                     failure.doubted("But its window was large enough to overflow a short queue")
                 }
                 ..3 => failure.doubted(RARE),
                 _ => failure.unless(session, outcome.doubt(outcome.all())),
             }));
         }
-        if best >= enough.max(PLENTY * target) {
+        if best >= enough.max(PLENTY * target) && (factor >= SAFE_WINDOW || !flood.is_only_dropped)
+        {
             break;
         }
     }
