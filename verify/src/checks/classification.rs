@@ -67,9 +67,16 @@ fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> 
     let carried: f64 = outcome.all().map(|stream| outcome.got(stream).bits()).sum();
     let room = session.congestion()?.capacity * outcome.trial.length as f64 / 1e9;
     let is_starved = !is_dead && carried < room / 4.0 && 2 * packets.lost_in_fabric > packets.sent;
+    // `pfc-lossless` judges the loss of those that are planned.
+    let is_leaky = session.is_planned_lossless(dscp).is_none()
+        && session.roce.priority_of(dscp) == session.roce.priority
+        && pauses.priorities().has(session.roce.priority)
+        && 20 * packets.lost_in_fabric > packets.sent;
     let worst = outcome.all().max_by_key(|stream| outcome.packets([*stream]).lost_in_fabric);
     Ok(Seen {
-        starved_way: worst.filter(|_| is_starved).map(|it| outcome.trial.streams[it].ends()),
+        odd_loss: worst
+            .filter(|_| is_starved || is_leaky)
+            .map(|it| outcome.trial.streams[it].ends()),
         dscp,
         paused: pauses.priorities(),
         lossless,
@@ -86,12 +93,12 @@ pub fn observe_all(session: &mut Session<'_>, method: Method) -> Result<Rc<[Seen
         session.fit_classes()?;
         let all = (0..64).map(|dscp| observe(session, dscp, method));
         let mut all = all.collect::<Result<Vec<_>>>()?;
-        // A class with a policer is starved again. One that met an outage is not.
+        // A class with a policer or too little headroom loses again. One that met an outage does not.
         for seen in &mut all {
-            let Some(way) = seen.starved_way else { continue };
+            let Some(way) = seen.odd_loss else { continue };
             *seen = observe(session, seen.dscp, method)?;
-            if seen.starved_way.is_none() {
-                let what = "most packets were lost for a while, though the port had room,".into();
+            if seen.odd_loss.is_none() {
+                let what = "packets were lost for a while, and not to a full queue,".into();
                 session.note_trouble(EACH_DSCP, Harm::Loss, way, what);
             }
         }

@@ -182,6 +182,14 @@ fn harm_that_begins_after_link_has_passed_does_not_pass() {
 }
 
 #[test]
+fn passing_loss_in_a_paused_class_does_not_pass_though_no_plan_names_its_dscp() {
+    let run = correct().without_plan().slow(500).only("classification");
+    let found = run.fault("from='h2', dscp=30, loss='20%', stop='12 s'").go();
+    found.has("classification", Inconclusive, "lost for a while");
+    found.on_ways("classification", &["h2>h3"]);
+}
+
+#[test]
 fn with_spraying_a_policer_does_not_pass_for_a_slower_port() {
     let run = pod().set("switch.load_balancing=spray").plan("ecmp.spraying=true").only("link");
     let found = run.fault("to='h8', dscp=26, policer='10G'").go();
