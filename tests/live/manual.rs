@@ -18,6 +18,7 @@ const NOT_HERE: &[&str] = &[
     // These need a NIC or its switch.
     "doctor -d eth1 --config-db",
     "xroce dcbx",
+    "show runningconfiguration",
     // These need other hosts, a launcher or SRv6. `verify_ssh.rs`, `collective.rs` and `mrc.rs` set that up.
     "--sender a:",
     "mpirun ",
