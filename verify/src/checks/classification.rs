@@ -5,8 +5,8 @@ use std::rc::Rc;
 use anyhow::Result;
 
 use super::{Judgement, fail, pass, ranges, unsure};
-use crate::report::Plot;
-use crate::session::{Harm, Load, Method, Purpose, Seen, Session};
+use crate::report::{Packets, Plot};
+use crate::session::{Harm, Load, Method, Outcome, Purpose, Seen, Session};
 use crate::trial::Trial;
 
 const EACH_DSCP: Purpose = Purpose::new("overload in each DSCP", Load::Overload);
@@ -47,6 +47,25 @@ fn unproven(session: &mut Session<'_>, seen: &[Seen]) -> Option<String> {
     Some(format!("pauses for DSCP {dscps} would go unseen, since no sender's NIC counts them"))
 }
 
+/// Notes heavy loss in a DSCP that was paused with RoCE's, if RoCE's own overload lost nothing.
+/// Where the plan has the DSCP as lossless, `pfc-lossless` judges that.
+fn note_leak(session: &mut Session<'_>, dscp: u8, outcome: &Outcome) -> Result<()> {
+    let roce = &session.congestion()?.outcome;
+    let priority = session.roce.priority;
+    let is_lossless = session.is_planned_lossless(dscp).is_none()
+        && session.roce.priority_of(dscp) == priority
+        && outcome.pauses().priorities().has(priority)
+        && roce.packets(session.senders()).lost_in_fabric == 0;
+    for (way, streams) in outcome.by_way() {
+        let Packets { sent, lost_in_fabric: lost, .. } = outcome.packets(streams);
+        if is_lossless && 20 * lost > sent && !outcome.readings[way[1]].is_starved() {
+            let what = format!("{lost} of {sent} packets of DSCP {dscp} were lost despite pauses");
+            session.note_trouble(EACH_DSCP, Harm::Loss, way, what);
+        }
+    }
+    Ok(())
+}
+
 fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> {
     // A missing pause is a fault only where one is due, so only there is it worth a full trial.
     let hasty = session.is_planned_lossless(dscp) != Some(true);
@@ -57,6 +76,7 @@ fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> 
     if !hasty && length < session.span && !session.is_pressed(&outcome, outcome.all()) {
         outcome = session.run_for(EACH_DSCP, session.overload(dscp, session.span, method))?;
     }
+    note_leak(session, dscp, &outcome)?;
     let (pauses, pressed) = (outcome.pauses(), session.is_pressed(&outcome, outcome.all()));
     let lossless = pauses.total() > 0;
     let (packets, marks) = (outcome.packets(outcome.all()), outcome.marked(session.witnesses()?));
@@ -67,16 +87,9 @@ fn observe(session: &mut Session<'_>, dscp: u8, method: Method) -> Result<Seen> 
     let carried: f64 = outcome.all().map(|stream| outcome.got(stream).bits()).sum();
     let room = session.congestion()?.capacity * outcome.trial.length as f64 / 1e9;
     let is_starved = !is_dead && carried < room / 4.0 && 2 * packets.lost_in_fabric > packets.sent;
-    // `pfc-lossless` judges the loss of those that are planned.
-    let is_leaky = session.is_planned_lossless(dscp).is_none()
-        && session.roce.priority_of(dscp) == session.roce.priority
-        && pauses.priorities().has(session.roce.priority)
-        && 20 * packets.lost_in_fabric > packets.sent;
     let worst = outcome.all().max_by_key(|stream| outcome.packets([*stream]).lost_in_fabric);
     Ok(Seen {
-        odd_loss: worst
-            .filter(|_| is_starved || is_leaky)
-            .map(|it| outcome.trial.streams[it].ends()),
+        starved_way: worst.filter(|_| is_starved).map(|it| outcome.trial.streams[it].ends()),
         dscp,
         paused: pauses.priorities(),
         lossless,
@@ -93,12 +106,12 @@ pub fn observe_all(session: &mut Session<'_>, method: Method) -> Result<Rc<[Seen
         session.fit_classes()?;
         let all = (0..64).map(|dscp| observe(session, dscp, method));
         let mut all = all.collect::<Result<Vec<_>>>()?;
-        // A class with a policer or too little headroom loses again. One that met an outage does not.
+        // A class with a policer is starved again. One that met an outage is not.
         for seen in &mut all {
-            let Some(way) = seen.odd_loss else { continue };
+            let Some(way) = seen.starved_way else { continue };
             *seen = observe(session, seen.dscp, method)?;
-            if seen.odd_loss.is_none() {
-                let what = "packets were lost for a while, and not to a full queue,".into();
+            if seen.starved_way.is_none() {
+                let what = "most packets were lost for a while, though the port had room,".into();
                 session.note_trouble(EACH_DSCP, Harm::Loss, way, what);
             }
         }

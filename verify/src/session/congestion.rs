@@ -70,8 +70,8 @@ pub struct Seen {
     pub lossy: bool,
     /// Its packets do not get through even without a queue.
     pub is_dead: bool,
-    /// A way on which the fabric lost many packets, though the port had room or the senders stopped.
-    pub odd_loss: Option<[usize; 2]>,
+    /// A way on which the fabric lost packets, while the port carried far less than it can.
+    pub starved_way: Option<[usize; 2]>,
     pub marked: bool,
     /// The percentages that were marked, and that the fabric lost or trimmed.
     pub shares: [f64; 2],

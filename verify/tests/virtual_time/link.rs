@@ -182,11 +182,13 @@ fn harm_that_begins_after_link_has_passed_does_not_pass() {
 }
 
 #[test]
-fn passing_loss_in_a_paused_class_does_not_pass_though_no_plan_names_its_dscp() {
-    let run = correct().without_plan().slow(500).only("classification");
-    let found = run.fault("from='h2', dscp=30, loss='20%', stop='12 s'").go();
-    found.has("classification", Inconclusive, "lost for a while");
-    found.on_ways("classification", &["h2>h3"]);
+fn loss_in_a_paused_class_does_not_pass_though_no_plan_names_its_dscp() {
+    for stop in ["12 s", "100 s"] {
+        let run = correct().without_plan().slow(500).only("classification");
+        let found = run.fault(&format!("from='h2', dscp=30, loss='20%', stop='{stop}'")).go();
+        found.has("classification", Inconclusive, "DSCP 30 were lost despite pauses");
+        found.on_ways("classification", &["h2>h3"]);
+    }
 }
 
 #[test]
