@@ -182,7 +182,7 @@ fn silence(name: &str, driver: &Driver) -> String {
 }
 
 pub fn run(flags: &Flags) -> Result<()> {
-    let interface = Interface::named(&flags.device)?.port()?;
+    let interface = Interface::settled(&flags.device)?.port()?;
     let (name, driver, dcb) =
         (&interface.name, Driver::of(&interface.name), Dcb::of(&interface.name));
     if flags.apply {

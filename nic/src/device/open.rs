@@ -1,6 +1,6 @@
 //! Opens a device, or a set of them that share their interfaces.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use xroce_transport::{MAX_PLANES, QpError};
 
@@ -17,8 +17,6 @@ use crate::{Engine, Error, PortConfig, VerbsError};
 /// The most devices in a [set](Device::open_set).
 pub const MAX_THREADS: usize = 64;
 const LOOPBACK_RING: usize = 256;
-/// Attaching XDP resets the link of some NICs.
-const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// An engine with QP numbers that no other on this host has.
 fn new_engine() -> Result<(Engine, (u8, Claim)), Error> {
@@ -100,11 +98,8 @@ impl Device {
     /// Waits for the links, and starts to talk to the switches and to `xroce stat`.
     fn start(&mut self, dcbx: Option<Dcbx>) -> Result<(), Error> {
         for plane in &mut self.planes {
-            while matches!(plane.check(), Err(Error::NoCarrier(_)))
-                && self.epoch.elapsed() < CARRIER_TIMEOUT
-            {
-                std::thread::sleep(Duration::from_millis(50));
-            }
+            // Attaching resets the link of some NICs.
+            plane.interface().await_carrier();
             plane.check()?;
             plane.start_counting();
             dcbx.map_or(Ok(()), |mode| plane.start_lldp(mode, &self.engine))?;

@@ -69,7 +69,7 @@ impl Plane {
         (config, blocks): (&DeviceConfig, &[u8]),
         engines: &mut [Engine],
     ) -> Result<Vec<(Self, Wire)>, Error> {
-        let interface = Interface::named(name)?;
+        let interface = Interface::settled(name)?;
         let port = interface.port()?;
         [&port, &interface].into_iter().try_for_each(Interface::check)?;
         let gids = interface.gids()?;

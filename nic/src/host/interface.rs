@@ -80,7 +80,11 @@ impl Interface {
     pub fn only() -> Result<Self, Error> {
         let has_address = |it: &Self| it.gids().is_ok_and(|gids| !gids.entries().is_empty());
         let mut usable = Self::all()?;
-        usable.retain(|it| it.check().is_ok() && has_address(it));
+        usable.retain(|it| it.ethernet && it.up && has_address(it));
+        // If none has a link, the one that is meant may be in a reset.
+        if usable.iter().any(|it| it.carrier) {
+            usable.retain(|it| it.carrier);
+        }
         match &usable[..] {
             [only] => Ok(only.clone()),
             _ => Err(Error::Ambiguous(usable.into_iter().map(|it| it.name).collect())),

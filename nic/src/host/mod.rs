@@ -2,6 +2,7 @@
 //! on the packet path.
 
 pub(crate) mod arp;
+mod carrier;
 pub(crate) mod claims;
 mod cores;
 mod dcb;

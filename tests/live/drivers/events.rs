@@ -184,3 +184,30 @@ fn a_full_ring_of_igb_holds_its_frames() {
     let stuck = bench.is_ended_by(&format!("{IGB_REGISTERS} stop"), "eth0 does not send");
     assert_wire_is_not_blamed(&stuck.says("never left this host").json());
 }
+
+/// The end of one run resets igb's link, and a script starts the next at once.
+#[test]
+#[ignore = "tests/drivers runs it"]
+fn each_command_waits_for_a_link_that_is_coming_back() {
+    require_guest!();
+    let bench = Bench::new(Machine::IGB);
+    // QEMU negotiates a link in half a second, and a real NIC in several. So this has the PHY start
+    // again and again, through MDIC.
+    let slow_reset = format!(
+        "{IGB_REGISTERS} ip link set eth0 down; ip link set eth0 up
+         for _ in $(busybox seq 30); do register 0x20 0x04201340; busybox sleep 0.1; done &
+         renice -n 0 $$"
+    );
+    let after_reset = |command: &str| {
+        bench.guest.start(&format!("{{ {slow_reset}; }} >/dev/null; exec xroce {command}"))
+    };
+    for (both, inside) in [("", "-d eth0"), ("", ""), ("-R", "")] {
+        let command = Bench::command(&format!("write_bw -n 10 {both}"));
+        let server = bench.lab.client.serve(&format!("{command} -d eth0"));
+        let client = after_reset(&format!("{command} {inside} 10.0.0.1")).finish();
+        assert_eq!(client.status, Some(0), "{client}");
+        Ends { inside: client, outside: server.finish() }.assert_checked_on("zerocopy");
+    }
+    let doctor = after_reset("doctor -d eth0").finish();
+    assert_eq!(doctor.status, Some(0), "{doctor}");
+}

@@ -44,8 +44,13 @@ impl Examination {
         let interface = Interface::named(name)?;
         let (port, start) = (interface.port()?, Instant::now());
         let (driver, dcb) = (Driver::of(&port.name), Dcb::of(&port.name));
-        let mut lldp = LldpPort::open(&port, Dcbx::Listen, Qos::default()).ok();
+        let listen = || {
+            LldpPort::open(&Interface::named(&port.name).ok()?, Dcbx::Listen, Qos::default()).ok()
+        };
+        let lldp = listen();
         let device = Device::open(&DeviceConfig::new(name)).map_err(Into::into);
+        // Opening the device has waited for a link that was being reset.
+        let mut lldp = lldp.or_else(listen);
         let mut device = device.and_then(|device| describe(&device).map(|info| (device, info)));
         let blind = device.as_mut().ok().map(|(device, _)| device.audit().blind);
         while lldp.as_mut().is_some_and(|lldp| !lldp.await_neighbour(Duration::from_millis(50)))

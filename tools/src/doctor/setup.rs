@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -16,8 +15,6 @@ use crate::html::plain;
 
 /// An ordinary user's `PATH` often lacks these.
 const SYSTEM_FOLDERS: &str = "/usr/sbin:/sbin";
-/// New classes reset the link of most NICs.
-const CARRIER_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub struct Setup {
     interface: String,
@@ -72,7 +69,10 @@ impl Setup {
             let done = std::mem::take(&mut self.done);
             *self = Self { done, ..Self::for_goal(&self.interface, self.recipe.goal)? };
         }
-        self.await_carrier();
+        if !self.done.is_empty() {
+            // New classes reset the link of most NICs.
+            Interface::named(&self.interface)?.await_carrier();
+        }
         if let Some(step) = self.recipe.steps.first() {
             anyhow::bail!(
                 "the driver accepts `{step}`, and does not keep it: see `dmesg`, and stop any lldpad"
@@ -107,15 +107,6 @@ impl Setup {
             self.done.push(self.recipe.steps.remove(0));
         }
         Ok(())
-    }
-
-    fn await_carrier(&self) {
-        let start = Instant::now();
-        let is_coming_up =
-            || Interface::named(&self.interface).is_ok_and(|it| it.up && !it.carrier);
-        while !self.done.is_empty() && is_coming_up() && start.elapsed() < CARRIER_TIMEOUT {
-            std::thread::sleep(Duration::from_millis(100));
-        }
     }
 
     /// On a virtual link there are no commands for the classes, but flags.

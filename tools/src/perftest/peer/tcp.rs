@@ -1,7 +1,7 @@
 //! Makes the handshake's TCP connection.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -107,8 +107,21 @@ pub fn look_up(host: &str, flags: &Flags) -> Result<Vec<SocketAddr>> {
     Ok(addresses)
 }
 
+/// The interface whose address the kernel would use toward `destination`. No packet is sent.
+fn interface_toward(destination: SocketAddr) -> Option<Interface> {
+    let socket = Socket::new(Domain::for_address(destination), Type::DGRAM, None).ok()?;
+    socket.connect(&destination.into()).ok()?;
+    Interface::with_address(UdpSocket::from(socket).local_addr().ok()?.ip()).ok()?
+}
+
 pub fn connect(host: &str, flags: &Flags) -> Result<TcpStream> {
     let addresses = look_up(host, flags)?;
+    // Without -d no device is open yet, so nothing has waited for the link.
+    if flags.device.is_none()
+        && let Some(interface) = interface_toward(addresses[0])
+    {
+        Interface::settled(&interface.name)?;
+    }
     let attempt = |address: &SocketAddr| {
         let socket = Socket::new(Domain::for_address(*address), Type::STREAM, None)?;
         if let Some(source) = flags.source_ip {
