@@ -1,42 +1,93 @@
-//! Rates, times, sizes and probabilities as people write them. Letter case carries no meaning, and
-//! what could mean two things is refused.
+//! Rates, times, sizes and probabilities as people write them. Every flag, variable and file is
+//! read here, so a spelling has one value everywhere. What could mean two things is refused.
 
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use crate::Nanos;
+use crate::{Mtu, Nanos};
+
+/// The nanoseconds in a second.
+pub const SECOND: Nanos = 1_000_000_000;
+
+const LONGEST_TIME: Nanos = 86_400 * SECOND;
+const LARGEST_SIZE: u64 = 1 << 32;
 
 /// Why a quantity cannot be read, with what to write instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("\"{text}\" {problem}")]
 pub struct UnitError {
     text: String,
-    problem: &'static str,
+    problem: String,
 }
 
-fn refuse<T>(text: &str, problem: &'static str) -> Result<T, UnitError> {
-    Err(UnitError { text: text.escape_debug().to_string(), problem })
+fn refuse<T>(text: &str, problem: impl Into<String>) -> Result<T, UnitError> {
+    Err(UnitError { text: text.escape_debug().to_string(), problem: problem.into() })
 }
 
-/// The number at the start of `text`, and the unit after it in lower case.
-fn split(text: &str) -> Result<(f64, String), UnitError> {
-    let trimmed = text.trim();
-    let digits = |c: char| c.is_ascii_digit() || c == '.' || c == '_';
-    let mut end = trimmed.find(|c| !digits(c)).unwrap_or(trimmed.len());
-    if let Some(exponent) = trimmed[end..].strip_prefix(['e', 'E']) {
-        end = trimmed.len()
-            - exponent.trim_start_matches(|c| digits(c) || c == '-' || c == '+').len();
-    }
-    let (number, unit) = trimmed.split_at(end);
-    match number.replace('_', "").parse::<f64>() {
-        _ if unit.starts_with(',') => {
-            refuse(text, "has a comma, which could mean two things: write 1.5 or 1500")
+/// A number and the unit after it.
+struct Quantity<'a> {
+    /// The number as it was written.
+    digits: &'a str,
+    number: f64,
+    /// In lower case and without spaces. It is empty for a bare number.
+    unit: String,
+}
+
+impl<'a> Quantity<'a> {
+    fn read(text: &'a str) -> Result<Self, UnitError> {
+        let trimmed = text.trim();
+        let trimmed = trimmed.strip_prefix('+').unwrap_or(trimmed);
+        if let Some(digits) = trimmed.strip_prefix("0x").or(trimmed.strip_prefix("0X")) {
+            // B and E are digits here, so a unit could not be told from the number.
+            return match u64::from_str_radix(&digits.replace('_', ""), 16) {
+                Ok(number) => Ok(Self { digits, number: number as f64, unit: String::new() }),
+                Err(_) => refuse(text, "is not a hexadecimal number without a unit, as 0x1000 is"),
+            };
         }
-        Ok(number) if number.is_finite() => {
-            Ok((number, unit.split_whitespace().collect::<String>().to_lowercase()))
+        let is_digit = |c: char| c.is_ascii_digit() || c == '.' || c == '_';
+        let mut rest = trimmed.trim_start_matches(is_digit);
+        if let Some(exponent) = rest.strip_prefix(['e', 'E']) {
+            rest = exponent.trim_start_matches(|c| is_digit(c) || c == '-' || c == '+');
         }
-        _ => refuse(text, "does not start with a number from 0 up"),
+        if rest.starts_with(',') {
+            return refuse(text, "has a comma, which could mean two things: write 1.5 or 1500");
+        }
+        let digits = &trimmed[..trimmed.len() - rest.len()];
+        match digits.replace('_', "").parse::<f64>() {
+            Ok(number) if number.is_finite() => {
+                Ok(Self { digits, number, unit: without_spaces(rest).to_lowercase() })
+            }
+            _ => refuse(text, "does not start with a number from 0 up"),
+        }
     }
+
+    /// The power that the unit's k, M, G or T stands for, or 0, and the rest of the unit.
+    fn split_prefix(&self) -> (i32, &str) {
+        match self.unit.chars().next().and_then(|first| "kmgt".find(first)) {
+            Some(index) => (index as i32 + 1, &self.unit[1..]),
+            None => (0, &self.unit),
+        }
+    }
+
+    /// Whether it is written like 65.536, which much of the world reads as 65536.
+    fn may_group_thousands(&self) -> bool {
+        self.digits.split_once('.').is_some_and(|(before, after)| {
+            let is_first_group = (1..=3).contains(&before.len()) && !before.starts_with('0');
+            is_first_group && after.len() == 3 && after.bytes().all(|it| it.is_ascii_digit())
+        })
+    }
+}
+
+fn without_spaces(text: &str) -> String {
+    text.split_whitespace().collect()
+}
+
+/// The number in `text`, if it has no unit. It is for settings that come from perftest or NVIDIA,
+/// where a bare number has a unit of its own.
+pub fn bare_number(text: &str) -> Option<f64> {
+    let quantity = Quantity::read(text).ok()?;
+    quantity.unit.is_empty().then_some(quantity.number)
 }
 
 /// A bit rate.
@@ -77,29 +128,43 @@ impl Rate {
     }
 }
 
+/// Whether a rate has the capital B of bytes, as in `GB/s`, `GB/S` and `GBps`. `GBPS` is taken for
+/// `Gbps` in capitals.
+fn is_in_bytes(text: &str) -> bool {
+    let text = without_spaces(text);
+    let lower = text.to_lowercase();
+    ["B/", "Bp", "BPs"].iter().any(|unit| text.contains(unit))
+        || ["byte", "ib/", "ibps"].iter().any(|unit| lower.contains(unit))
+}
+
+/// Reads a rate as [`Rate`] does, but in bits a second and without its limits.
+pub(crate) fn parse_bps(text: &str) -> Result<f64, UnitError> {
+    let quantity = Quantity::read(text)?;
+    if is_in_bytes(text) {
+        return refuse(text, "looks like bytes a second: give bits, as in \"100 Gb/s\"");
+    }
+    match quantity.split_prefix() {
+        (0, "") => refuse(text, "needs a unit, as in \"100G\" or \"500M\""),
+        (_, "b") => refuse(text, "could be bits or bytes: write it as in \"100 Gb/s\""),
+        (
+            power,
+            "" | "bps" | "b/s" | "b/sec" | "bit" | "bits" | "bit/s" | "bit/sec" | "bits/s"
+            | "bits/sec" | "be" | "e",
+        ) => Ok(quantity.number * 1e3f64.powi(power)),
+        _ => refuse(text, "is not a rate: write it as in \"100G\" or \"500 Mb/s\""),
+    }
+}
+
 /// Reads `100G`, `100 Gbps`, `100gbit`, `2.5 Gb/s`, `100GbE` and the like.
 impl FromStr for Rate {
     type Err = UnitError;
 
     fn from_str(text: &str) -> Result<Self, UnitError> {
-        let (number, unit) = split(text)?;
-        if text.contains("Bps") || text.contains("B/s") || unit.contains("byte") {
-            return refuse(text, "looks like bytes a second: give bits, as in \"100 Gb/s\"");
+        let bits = parse_bps(text)?;
+        if !(Self::MIN.bps()..=Self::MAX.bps()).contains(&bits) {
+            return refuse(text, "is not between 1 kb/s and 10 Tb/s");
         }
-        let prefix = unit.chars().next().and_then(|first| "kmgt".find(first));
-        let bits = match &unit[usize::from(prefix.is_some())..] {
-            "" if prefix.is_none() => {
-                return refuse(text, "needs a unit, as in \"100G\" or \"500M\"");
-            }
-            "b" => return refuse(text, "could be bits or bytes: write it as in \"100 Gb/s\""),
-            "" | "bps" | "b/s" | "b/sec" | "bit" | "bits" | "bit/s" | "bits/s" | "bits/sec"
-            | "be" | "e" => number * prefix.map_or(1.0, |power| 1e3f64.powi(power as i32 + 1)),
-            _ => return refuse(text, "is not a rate: write it as in \"100G\" or \"500 Mb/s\""),
-        };
-        match (Self::MIN.bps()..=Self::MAX.bps()).contains(&bits) {
-            true => Ok(Self::from_bps(bits)),
-            false => refuse(text, "is not between 1 kb/s and 10 Tb/s"),
-        }
+        Ok(Self::from_bps(bits))
     }
 }
 
@@ -127,7 +192,7 @@ pub fn show_size(bytes: u64) -> String {
 
 /// Reads `1.5 ms`, `300us`, `2 s` and the like, up to a day.
 pub fn parse_time(text: &str) -> Result<Nanos, UnitError> {
-    let (number, unit) = split(text)?;
+    let Quantity { number, unit, .. } = Quantity::read(text)?;
     let nanos = match &*unit {
         "" if number == 0.0 => 0.0,
         "ns" | "nsec" => 1.0,
@@ -140,39 +205,87 @@ pub fn parse_time(text: &str) -> Result<Nanos, UnitError> {
         "m" => return refuse(text, "could be minutes or milliseconds: write min or ms"),
         _ => return refuse(text, "is not a time: write it as in \"1.5 ms\", with ns, us, ms or s"),
     };
-    match (number * nanos).round() {
-        time @ ..=86_400e9 => Ok(time as Nanos),
-        _ => refuse(text, "is longer than the limit of a day"),
+    let time = (number * nanos).round() as Nanos;
+    if time > LONGEST_TIME {
+        return refuse(text, "is longer than the limit of a day");
+    }
+    Ok(time)
+}
+
+/// Like [`parse_time`], for a flag of perftest's: a bare number is seconds, and may exceed a day.
+pub fn parse_seconds(text: &str) -> Result<Nanos, UnitError> {
+    match bare_number(text) {
+        Some(seconds) if seconds <= f64::from(u32::MAX) => Ok((seconds * 1e9).round() as Nanos),
+        Some(_) => refuse(text, format!("is longer than the limit of {} s", u32::MAX)),
+        None => parse_time(text),
     }
 }
 
-/// Reads `150KB` (powers of 1000), `1 MiB` (powers of 1024) or a number of bytes, up to 4 GiB.
+/// Reads a size of up to 4 GiB: bytes as in `4096` or `0x1000`, powers of 1000 as in `150KB`, or
+/// powers of 1024 as in `1 MiB` and, after perftest and nccl-tests, `64K`.
 pub fn parse_size(text: &str) -> Result<u64, UnitError> {
-    let (number, unit) = split(text)?;
-    let prefix = unit.chars().next().and_then(|first| "kmgt".find(first));
-    let base = match &unit[usize::from(prefix.is_some())..] {
-        "" if prefix.is_some() => {
-            return refuse(
-                text,
-                "could be decimal or binary: write KB and MB for powers of 1000, or KiB and MiB for powers of 1024",
-            );
+    let quantity = Quantity::read(text)?;
+    let unit = match quantity.split_prefix() {
+        (0, "" | "b" | "byte" | "bytes") => {
+            if quantity.may_group_thousands() {
+                let whole = quantity.digits.replace('.', "");
+                return refuse(text, format!("could mean two things: write {whole}, or add KB"));
+            }
+            if quantity.number.fract() != 0.0 {
+                return refuse(
+                    text,
+                    "is not a whole number of bytes: add a unit, as in \"1.5 KB\"",
+                );
+            }
+            1.0
         }
-        "" | "b" | "byte" | "bytes" => 1000f64,
-        "ib" if prefix.is_some() => 1024.0,
-        _ => return refuse(text, "is not a size: write it as in \"150 KB\" or \"1 MiB\""),
+        (power, "b" | "byte" | "bytes") => 1000f64.powi(power),
+        (power @ 1.., "" | "ib") => 1024f64.powi(power),
+        _ => return refuse(text, "is not a size: write it as in 4096, \"150 KB\" or \"1 MiB\""),
     };
-    match (number * base.powi(prefix.map_or(0, |power| power as i32 + 1))).round() {
-        bytes @ ..=4_294_967_296.0 => Ok(bytes as u64),
-        _ => refuse(text, "is larger than the limit of 4 GiB"),
+    let bytes = (quantity.number * unit).round() as u64;
+    if bytes > LARGEST_SIZE {
+        return refuse(text, "is larger than the limit of 4 GiB");
+    }
+    Ok(bytes)
+}
+
+/// Like [`parse_size`], for a size that must be within `range`.
+pub fn parse_size_within<T>(text: &str, range: RangeInclusive<T>) -> Result<T, UnitError>
+where
+    T: TryFrom<u64> + PartialOrd + fmt::Display,
+{
+    match T::try_from(parse_size(text)?) {
+        Ok(bytes) if range.contains(&bytes) => Ok(bytes),
+        _ => {
+            let (least, most) = range.into_inner();
+            refuse(
+                text,
+                format!("is out of range: use from {least} up to the limit of {most} bytes"),
+            )
+        }
+    }
+}
+
+/// Reads a size that is a RoCE MTU, such as `1024` or `4K`.
+impl FromStr for Mtu {
+    type Err = UnitError;
+
+    fn from_str(text: &str) -> Result<Self, UnitError> {
+        match parse_size(text).ok().and_then(|bytes| Self::from_bytes(bytes as usize)) {
+            Some(mtu) => Ok(mtu),
+            None => refuse(text, "cannot be used: a RoCE MTU is 256, 512, 1024, 2048 or 4096"),
+        }
     }
 }
 
 /// Reads `1%` or `0.01`.
 pub fn parse_probability(text: &str) -> Result<f64, UnitError> {
-    match split(text)? {
-        (percent @ ..=100.0, unit) if unit == "%" => Ok(percent / 100.0),
-        (fraction @ ..1.0, unit) if unit.is_empty() => Ok(fraction),
-        (1.0..=100.0, unit) if unit.is_empty() => {
+    let Quantity { number, unit, .. } = Quantity::read(text)?;
+    match (number, &*unit) {
+        (..=100.0, "%") => Ok(number / 100.0),
+        (..1.0, "") => Ok(number),
+        (1.0..=100.0, "") => {
             refuse(text, "could be a percentage or a fraction: write it as in \"1%\" or \"100%\"")
         }
         _ => refuse(text, "is not a probability: write it as in \"1%\" or 0.01"),
@@ -204,7 +317,17 @@ mod tests {
         for text in ["150KB", "150 kb", "0.15MB", "150000", "150000 bytes"] {
             assert_eq!(parse_size(text), Ok(150_000), "{text}");
         }
+        for text in
+            ["64K", "64k", "64 KiB", "0x10000", "0X1_0000", "+65536", "65536.0", "65.536 KB"]
+        {
+            assert_eq!(parse_size(text), Ok(65_536), "{text}");
+        }
         assert_eq!(parse_size("1.5 mib"), Ok(3 << 19));
+        for text in ["120", "0x78", "120s", "2 min"] {
+            assert_eq!(parse_seconds(text), Ok(120 * SECOND), "{text}");
+        }
+        assert_eq!(parse_seconds("172800"), Ok(2 * LONGEST_TIME));
+        assert_eq!(["4096", "4K", "0x1000"].map(|text| text.parse().ok()), [Some(Mtu::MAX); 3]);
         assert_eq!(["1 %", "0.01", "1e-2"].map(parse_probability), [Ok(0.01), Ok(0.01), Ok(0.01)]);
     }
 
@@ -214,6 +337,11 @@ mod tests {
         for (error, expected) in [
             (rate("100"), "needs a unit"),
             (rate("100 GB/s"), "bytes a second"),
+            (rate("12.5 GB/S"), "bytes a second"),
+            (rate("12.5 GB / s"), "bytes a second"),
+            (rate("12.5 GB/SEC"), "bytes a second"),
+            (rate("12.5GBps"), "bytes a second"),
+            (rate("100 MiB/sec"), "bytes a second"),
             (rate("100GB"), "bits or bytes"),
             (rate("0G"), "not between"),
             (rate("-1G"), "from 0 up"),
@@ -221,7 +349,12 @@ mod tests {
             (parse_time("5m").unwrap_err(), "minutes or milliseconds"),
             (parse_time("1,5 ms").unwrap_err(), "comma"),
             (parse_time("25 h").unwrap_err(), "limit of a day"),
-            (parse_size("150K").unwrap_err(), "decimal or binary"),
+            (parse_size("65.536").unwrap_err(), "write 65536"),
+            (parse_size("64.000 B").unwrap_err(), "write 64000"),
+            (parse_size("1.5").unwrap_err(), "whole number of bytes"),
+            (parse_size("0x10K").unwrap_err(), "without a unit"),
+            (parse_size("3 Mbit").unwrap_err(), "not a size"),
+            (parse_size_within("64K", 1..=u16::MAX).unwrap_err(), "limit of 65535"),
             (parse_size("5GB").unwrap_err(), "limit of 4 GiB"),
             (parse_probability("1").unwrap_err(), "percentage or a fraction"),
         ] {

@@ -63,7 +63,7 @@ fn a_mistake_gets_its_line_and_its_cause() {
         ("\"100G\"", "100G", "needs straight quotes"),
         ("\"100G\"", "100", "line 4: topology.rate: \"100\" needs a unit"),
         ("100G", "100 GB/s", "line 4: topology.rate: \"100 GB/s\" looks like bytes"),
-        ("150KB", "150K", "line 7: switch.ecn.kmin: \"150K\" could be decimal or binary"),
+        ("150KB", "150.000", "line 7: switch.ecn.kmin: \"150.000\" could mean two things"),
         ("1 MiB", "1 KB", "line 7: kmax is below kmin"),
         ("= 3", "= 3\nleaves = 2", "line 4: these leaves have nothing to join them"),
         ("= 3", "= 3\nspines = 2\npods = 2\ncores = 3", "line 6: 3 cores cannot be shared out"),

@@ -1,8 +1,9 @@
-//! DCQCN's parameters, under NVIDIA's names and in NVIDIA's units.
+//! DCQCN's parameters, under NVIDIA's names. A bare number is in NVIDIA's unit.
 
 use std::ops::Index;
 use std::str::FromStr;
 
+use crate::units::{self, UnitError};
 use crate::{Class, Nanos, Rate};
 
 /// Which DCQCN.
@@ -34,6 +35,30 @@ enum Scale {
     Time,
     /// In proportion.
     Rate,
+}
+
+/// What a parameter's bare number counts.
+#[derive(Clone, Copy)]
+enum Unit {
+    Microseconds,
+    MegabitsPerSecond,
+    /// 64 bytes each.
+    Blocks,
+    Percent,
+    None,
+}
+
+impl Unit {
+    /// How a message that gives a range ends.
+    fn phrase(self) -> &'static str {
+        match self {
+            Self::Microseconds => " µs",
+            Self::MegabitsPerSecond => " Mb/s",
+            Self::Blocks => " times 64 bytes",
+            Self::Percent => " percent",
+            Self::None => ", without a unit",
+        }
+    }
 }
 
 struct Row {
@@ -99,6 +124,46 @@ impl DcqcnParam {
         self.row().name
     }
 
+    fn unit(self) -> Unit {
+        use DcqcnParam::*;
+        match self {
+            MinTimeBetweenCnps | RateReduceMonitorPeriod | DceTcpRtt | RpgTimeReset => {
+                Unit::Microseconds
+            }
+            RpgAiRate | RpgHaiRate | RpgMinRate | RpgMaxRate | RateToSetOnFirstCnp => {
+                Unit::MegabitsPerSecond
+            }
+            RpgByteReset => Unit::Blocks,
+            RpgMinDecFac => Unit::Percent,
+            CnpDscp
+            | Cnp802pPrio
+            | DceTcpG
+            | InitialAlphaValue
+            | RpgGd
+            | RpgThreshold
+            | ClampTgtRate
+            | ClampTgtRateAfterTimeInc => Unit::None,
+        }
+    }
+
+    /// Reads a value for it, with or without a unit, and gives that in NVIDIA's unit.
+    fn parse(self, text: &str) -> Result<f64, ParamError> {
+        if let Some(number) = units::bare_number(text) {
+            return Ok(number);
+        }
+        if let Ok(truth) = text.to_lowercase().parse::<bool>() {
+            return Ok(truth.into());
+        }
+        let value = match self.unit() {
+            Unit::Microseconds => units::parse_time(text).map(|nanos| nanos as f64 / 1e3),
+            Unit::MegabitsPerSecond => units::parse_bps(text).map(|bps| bps / 1e6),
+            Unit::Blocks => units::parse_size(text).map(|bytes| bytes as f64 / 64.0),
+            Unit::Percent => units::parse_probability(text).map(|share| share * 100.0),
+            Unit::None => return Err(ParamError::Value(self)),
+        };
+        value.map_err(|error| ParamError::Unit(self, error))
+    }
+
     /// Whether it counts or names something, and so takes no fraction.
     fn is_whole(self) -> bool {
         use DcqcnParam::*;
@@ -117,8 +182,11 @@ pub enum ParamError {
     #[error("DCQCN has no parameter {0:?}: it has variant, {all}", all = DcqcnParam::ALL.iter().map(|param| param.name()).collect::<Vec<_>>().join(", "))]
     Unknown(String),
     /// The value is not one that it takes.
-    #[error("{} takes a {}number from {} to {}, without a unit", .0.name(), if .0.is_whole() { "whole " } else { "" }, .0.row().range.0, .0.row().range.1)]
+    #[error("{} takes a {}number from {} to {}{}", .0.name(), if .0.is_whole() { "whole " } else { "" }, .0.row().range.0, .0.row().range.1, .0.unit().phrase())]
     Value(DcqcnParam),
+    /// The value cannot be read as a time, a rate, a size or a percentage.
+    #[error("{name}: {1}", name = .0.name())]
+    Unit(DcqcnParam, UnitError),
     /// The limits leave no rate.
     #[error("rpg_min_rate is above rpg_max_rate: lower it")]
     Rates,
@@ -154,19 +222,19 @@ impl DcqcnConfig {
 
     /// Sets a parameter, or `variant`, by its name in either case.
     pub fn set_named(&mut self, name: &str, value: &str) -> Result<(), ParamError> {
-        let (name, value) = (name.trim().to_lowercase(), value.trim().to_lowercase());
+        let (name, value) = (name.trim().to_lowercase(), value.trim());
         if name == "variant" {
             let mut variants = [DcqcnVariant::Nvidia, DcqcnVariant::Paper].into_iter();
-            self.variant =
-                variants.find(|variant| variant.name() == value).ok_or(ParamError::Variant)?;
+            self.variant = variants
+                .find(|variant| variant.name().eq_ignore_ascii_case(value))
+                .ok_or(ParamError::Variant)?;
             return Ok(());
         }
         let param = *DcqcnParam::ALL
             .iter()
             .find(|param| param.name() == name)
             .ok_or(ParamError::Unknown(name))?;
-        let number = value.parse().or_else(|_| value.parse::<bool>().map(f64::from));
-        self.set(param, number.map_err(|_| ParamError::Value(param))?)
+        self.set(param, param.parse(value)?)
     }
 
     /// Every parameter's value on a link of this speed.
@@ -258,6 +326,22 @@ mod tests {
     }
 
     #[test]
+    fn a_value_with_a_unit_equals_the_bare_number_in_nvidias_unit() {
+        for (with_unit, bare) in [
+            ("rpg_time_reset=1.5 ms", "rpg_time_reset=1500"),
+            ("dce_tcp_rtt=500ns", "dce_tcp_rtt=0.5"),
+            ("rpg_ai_rate=1G", "rpg_ai_rate=1000"),
+            ("rpg_min_rate=500 kb/s", "rpg_min_rate=0.5"),
+            ("rpg_max_rate=0 Gb/s", "rpg_max_rate=0"),
+            ("rpg_byte_reset=10MB", "rpg_byte_reset=156250"),
+            ("rpg_min_dec_fac=50%", "rpg_min_dec_fac=50"),
+            ("cnp_dscp=0x30", "cnp_dscp=48"),
+        ] {
+            assert_eq!(with_unit.parse(), Ok(bare.parse::<DcqcnConfig>().unwrap()), "{with_unit}");
+        }
+    }
+
+    #[test]
     fn a_bad_parameter_is_named() {
         let error = |list: &str| list.parse::<DcqcnConfig>().unwrap_err().to_string();
         assert_eq!(
@@ -267,6 +351,11 @@ mod tests {
         assert!(error("rpg_threshold=1.5").contains("whole number"));
         assert!(error("rpg_min_rate=500,rpg_max_rate=100").contains("above"));
         assert!(error("rpg_gd=nan").starts_with("rpg_gd takes"));
+        assert!(error("rpg_ai_rate=5 MB/s").contains("bytes a second"));
+        assert!(
+            error("rpg_time_reset=5Mbps").starts_with("rpg_time_reset: \"5Mbps\" is not a time")
+        );
+        assert!(error("rpg_time_reset=11s").ends_with("from 1 to 10000000 µs"));
         assert!(error("ai=1").contains("rpg_ai_rate"));
     }
 
