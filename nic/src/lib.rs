@@ -36,6 +36,8 @@
 //! ```
 
 mod capture;
+#[doc(hidden)]
+pub mod csv;
 mod datapath;
 mod device;
 #[doc(hidden)]
@@ -47,6 +49,8 @@ pub mod link;
 mod promiscuous;
 #[doc(hidden)]
 pub mod stat;
+#[doc(hidden)]
+pub mod text;
 #[doc(hidden)]
 pub mod trace;
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 
 use xroce_transport::{Counter, Nanos};
 
-use crate::{PriorityCounters, QpStatus};
+use crate::{PriorityCounters, QpStatus, csv};
 
 const HEADER: &str = "time_s,flow,qp,tx_gbps,rx_gbps,rate_limit_gbps,alpha,marks,cnps_sent,\
                       cnps_handled,retransmitted,pauses,paused_us,cwnd_bytes";
@@ -67,13 +67,9 @@ impl<W: Write> Trace<W> {
         let decimals = rates.chain(state).map(|value| value.map(|value| format!("{value:.6}")));
         let cells = decimals.chain(rises[2..].iter().map(|rise| rise.map(|rise| rise.to_string())));
         let cells = cells.chain([qp.window.map(|bytes| bytes.to_string())]);
-        let cells: Vec<_> = cells.map(Option::unwrap_or_default).collect();
-        let flow = if flow.contains([',', '"']) {
-            format!("\"{}\"", flow.replace('"', "\"\""))
-        } else {
-            flow.into()
-        };
-        writeln!(self.out, "{:.6},{flow},{},{}", time as f64 / 1e9, qp.qpn, cells.join(","))
+        let names = [format!("{:.6}", time as f64 / 1e9), flow.into(), qp.qpn.to_string()];
+        let row = csv::row(names.into_iter().chain(cells.map(Option::unwrap_or_default)));
+        self.out.write_all(row.as_bytes())
     }
 
     /// Ends it, and returns where it was writing.
