@@ -53,6 +53,18 @@ pub(crate) fn remote_memory<'a>(
     host.memory_mut(context.config.pd, access, rkey, va, len).map_err(|_| Refusal::Access)
 }
 
+/// Copies a WRITE's payload to the address in its own RETH.
+#[inline(always)]
+pub(crate) fn place_at_reth(
+    packet: &Packet<'_>,
+    context: &Context,
+    host: &mut impl Host,
+) -> Result<(), Refusal> {
+    let reth = &packet.headers.reth;
+    let range = (reth.rkey.get(), reth.va.get(), packet.payload.len());
+    remote_memory(context, host, Access::REMOTE_WRITE, range).map(|it| packet.payload.copy_to(it))
+}
+
 /// The same for a READ, whose memory may be such that it cannot be written.
 #[inline]
 pub(crate) fn readable_memory<'a>(

@@ -31,6 +31,12 @@ impl Engine {
         self.cm.deadline() == 0 || !self.endpoint.is_empty()
     }
 
+    /// Whether messages of the manager's wait to be sent, or its DREQs for their answers.
+    #[doc(hidden)]
+    pub fn is_hanging_up(&self) -> bool {
+        self.is_owing() || self.cm.disconnecting() > 0
+    }
+
     /// Takes a packet for QP 1.
     #[cold]
     pub(super) fn handle_mad(

@@ -427,6 +427,11 @@ impl ConnectionManager {
             .for_each(|id| self.destroy(id));
     }
 
+    /// How many connections wait for the answer to their DREQ.
+    pub fn disconnecting(&self) -> usize {
+        self.connections.values().filter(|it| it.state == State::DisconnectSent).count()
+    }
+
     /// Stops waiting for an answer.
     fn give_up(&mut self, id: CmId) {
         let Some(connection) = self.connections.get(&id) else { return };
