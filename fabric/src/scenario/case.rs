@@ -7,15 +7,30 @@ use xroce_nic::units::parse_time;
 use xroce_nic::{NEVER, Nanos};
 
 use super::collective::Collective;
-use super::overrides::Overrides;
-use super::settings::{self, Nic, Routing, span};
-use super::tree::{Result, Table, number};
+use super::overrides::{Change, Overrides};
+use super::settings::{self, Known, Nic, Routing, span};
+use super::tree::{Table, number};
 use super::{Flow, SoftwareHosts, faults, flows, limits};
 use crate::Topology;
 use crate::cable::{Condition, Fault};
 use crate::random::mix;
 use crate::switch::{Policy, PortSpec, RouteTable, Switch, SwitchSpec};
 use crate::topology::{Direction, Jack, Link, Node as Member, link};
+
+/// The keys at the top of a scenario, whose tables are read in an order of their own.
+const TABLES: [&str; 9] = [
+    "topology",
+    "switch",
+    "nic",
+    "flow",
+    "fault",
+    "override",
+    "collective",
+    "probing",
+    "software_hosts",
+];
+/// The keys, in any table, whose values name a part of the topology.
+const NAMING_KEYS: [&str; 7] = ["from", "to", "hosts", "plane", "link", "switch", "port"];
 
 /// One run's worth of a scenario.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,76 +67,105 @@ pub struct Case {
 }
 
 impl Case {
+    /// Reads a case. If `table` has mistakes, defaults stand in for them, so that the rest is
+    /// checked too.
     pub(super) fn read(
         table: &mut Table,
-        (name, family, point): (String, String, Vec<(String, String)>),
-    ) -> Result<Self> {
-        for key in ["format_version", "description", "case", "name", "sweep"] {
+        name: String,
+        family: String,
+        point: Vec<(String, String)>,
+    ) -> Self {
+        for key in ["format_version", "case", "sweep"].into_iter().chain(TABLES) {
             table.node(key);
         }
-        let seed = table.read("seed", number(0, u64::MAX))?.unwrap_or(1);
-        let seeds = table.read("seeds", number(1, limits::SEEDS))?.unwrap_or(1);
-        let (duration, settle) = (table.read("duration", span)?, table.read("settle", parse_time)?);
-        let (shape, mut switch, nic) = (
-            table.table_or_empty("topology")?,
-            table.table_or_empty("switch")?,
-            table.table_or_empty("nic")?,
-        );
-        let (flow_tables, fault_tables) = (table.tables("flow")?, table.tables("fault")?);
-        let override_tables = table.tables("override")?;
-        let collective = table.table("collective")?;
-        let probing = table.feature("probing", |table| table.read("interval", span))?;
-        // It is read below, once the topology says which hosts there are.
-        table.node("software_hosts");
-        table.finish()?;
+        for key in ["description", "name"] {
+            table.get::<String>(key);
+        }
+        let seed = table.read("seed", number(0, u64::MAX)).unwrap_or(1);
+        let seeds = table.read("seeds", number(1, limits::SEEDS)).unwrap_or(1);
+        let (duration, settle) = (table.read("duration", span), table.read("settle", parse_time));
+        let probing = table.feature("probing", |table| table.read("interval", span));
 
-        let topology = Topology::new(settings::shape(shape)?);
-        let (shape, policy) = (&topology.shape, settings::policy(&mut switch)?);
-        let convergence = switch.read("convergence", parse_time)?.unwrap_or(10_000_000);
-        switch.finish()?;
-        settings::check_fast_cnp(&switch, &policy)?;
-        let overrides = Overrides::read(override_tables, switch, &policy, &topology)?;
-        let nic = settings::nic(nic, shape, &policy)?;
-        let software_hosts =
-            table.feature("software_hosts", |table| SoftwareHosts::read(table, shape))?;
-        let collective = collective
-            .map(|table| Collective::read(table, (shape, &nic, mix(seed, 0))))
-            .transpose()?;
+        let (shape, mut known) = table.table_or_empty("topology", settings::shape);
+        if table.has_unknown_keys() && table.node("topology").is_none() {
+            known = Known::Nothing;
+        }
+        let topology = Topology::new(shape);
+        let allow_for_layout = |table: &mut Table| {
+            if known == Known::Nothing {
+                table.doubt_without(&NAMING_KEYS);
+            }
+        };
+        let (policy, convergence, is_switch_sound) = table.table_or_empty("switch", |table| {
+            let policy = settings::policy(table);
+            let convergence = table.read("convergence", parse_time).unwrap_or(10_000_000);
+            settings::check_fast_cnp(table, &policy);
+            (policy, convergence, table.is_sound())
+        });
+        let changes = table.tables("override", |table| {
+            allow_for_layout(table);
+            Change::read(table, &topology)
+        });
+        let overrides =
+            Overrides::read(table, changes, is_switch_sound.then_some(&policy), &topology);
+        let nic = table.table_or_empty("nic", |table| {
+            if !is_switch_sound {
+                table.doubt();
+            }
+            settings::nic(table, &shape, &policy)
+        });
+        let software_hosts = table.feature("software_hosts", |table| {
+            allow_for_layout(table);
+            SoftwareHosts::read(table, &shape)
+        });
+        let collective = table.table("collective", |table| {
+            allow_for_layout(table);
+            Collective::read(table, &shape, &nic, mix(seed, 0))
+        });
+        // The default duration follows from the collective, and from whether there is probing.
+        let is_end_known = duration.is_some()
+            || (table.has_read(&["duration", "probing"])
+                && !table.has_unknown_keys()
+                && !matches!(collective, Some(None)));
+        let collective = collective.flatten();
         let probing = probing.map(|interval| interval.unwrap_or(2 * topology.base_rtt()));
         let limit = collective
             .as_ref()
-            .map(|it| it.time_limit(shape))
+            .map(|it| it.time_limit(&shape))
             .or(probing.map(|interval| interval.saturating_mul(200_000)));
         table.require(
             limit.is_none() || settle.is_none(),
             &["settle"],
             "a collective or probing is measured from start to end: leave settle out",
-        )?;
-        let duration = duration.or(limit).unwrap_or(10_000_000);
+        );
+        let duration = if is_end_known { duration.or(limit).unwrap_or(10_000_000) } else { NEVER };
         let settle = settle.unwrap_or(if limit.is_some() { 0 } else { duration / 2 });
         table.require(
             settle < duration,
             &["settle"],
             "settle leaves no steady state: it must be less than duration",
-        )?;
+        );
 
         let mut flows = collective.as_ref().map_or(Vec::new(), |it| it.flows(duration));
-        for (nth, table) in (1..).zip(flow_tables) {
-            flows::flows(
-                table,
-                (nth, mix(mix(seed, 0), nth as u64)),
-                (shape, &nic, duration),
-                &mut flows,
-            )?;
-        }
+        let mut nth = 0;
+        table.tables("flow", |table| {
+            allow_for_layout(table);
+            nth += 1;
+            let seed = mix(mix(seed, 0), nth as u64);
+            flows::flows(table, (nth, seed), (&shape, &nic, duration), &mut flows);
+        });
         // A lab without flows runs until it is taken down.
-        let (end, mut faults) =
-            (if flows.is_empty() { NEVER } else { duration }, BTreeMap::<_, Vec<_>>::new());
-        for table in fault_tables {
-            for (direction, fault) in faults::faults(table, &topology, end)? {
+        let end = if nth == 0 && flows.is_empty() { NEVER } else { duration };
+        let mut faults = BTreeMap::<_, Vec<_>>::new();
+        table.tables("fault", |table| {
+            allow_for_layout(table);
+            if known != Known::All {
+                table.doubt();
+            }
+            for (direction, fault) in faults::faults(table, &topology, end) {
                 faults.entry(direction).or_default().push(fault);
             }
-        }
+        });
         let case = Self {
             name,
             family,
@@ -141,11 +185,14 @@ impl Case {
             probing,
             faults,
         };
-        case.check_probing(table).map(|()| case)
+        if table.is_sound() {
+            case.check_probing(table);
+        }
+        case
     }
 
-    fn check_probing(&self, table: &Table) -> Result<()> {
-        let Some(interval) = self.probing else { return Ok(()) };
+    fn check_probing(&self, table: &mut Table) {
+        let Some(interval) = self.probing else { return };
         let (shape, rtt) = (&self.topology.shape, self.topology.base_rtt());
         let rules = [
             (
@@ -170,9 +217,9 @@ impl Case {
                 format!("each probe is answered before the next: make interval more than {rtt} ns"),
             ),
         ];
-        rules.into_iter().try_for_each(|(holds, problem): (bool, String)| {
-            table.require(holds, &["probing"], problem)
-        })
+        for (holds, problem) in rules {
+            table.require(holds, &["probing"], problem);
+        }
     }
 
     /// Whether it has any flow to run. A collective has some.

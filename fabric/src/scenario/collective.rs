@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use xroce_nic::units::parse_size;
+use xroce_nic::units::{bare_number, parse_size};
 use xroce_nic::{Nanos, QpType};
 
 use super::flows::{Flow, hosts};
 use super::limits;
 use super::settings::Nic;
-use super::tree::{Result, Table, number, truth, word};
+use super::tree::{Table, number, truth, word};
 use crate::Shape;
 use crate::collective::{Job, Kind};
 use crate::random::shuffle;
@@ -34,10 +34,11 @@ pub(crate) struct Collective {
 }
 
 impl Collective {
-    pub fn read(mut table: Table, (shape, nic, seed): (&Shape, &Nic, u64)) -> Result<Self> {
-        let kind = table.get("kind")?.unwrap_or(Kind::AllReduce);
+    /// Reads its table, unless that has a mistake.
+    pub fn read(table: &mut Table, shape: &Shape, nic: &Nic, seed: u64) -> Option<Self> {
+        let kind = table.get("kind").unwrap_or(Kind::AllReduce);
         let mut hosts = table
-            .read("hosts", |text| hosts(text, shape.hosts()))?
+            .read("hosts", |text| hosts(text, shape.hosts()))
             .unwrap_or_else(|| (0..shape.hosts()).collect());
         let orders = [
             ("listed", Order::Listed),
@@ -45,13 +46,13 @@ impl Collective {
             ("across", Order::Across),
             ("random", Order::Random),
         ];
-        match table.read("order", word(orders))?.unwrap_or(Order::Listed) {
+        match table.read("order", word(orders)).unwrap_or(Order::Listed) {
             Order::Listed => {}
             Order::Leaves => hosts.sort_by_key(|host| shape.seat(*host)),
             Order::Across => hosts.sort_by_key(|host| (shape.seat(*host).1, shape.seat(*host).0)),
             Order::Random => shuffle(&mut hosts, seed),
         }
-        let service = Flow::read_service(&mut table, kind.name().into(), (shape, nic))?;
+        let service = Flow::read_service(table, kind.name().into(), (shape, nic));
         let mut job = Job {
             qp_type: service.qp_type,
             qps: service.qps,
@@ -61,8 +62,8 @@ impl Collective {
         };
         table.set("size", &mut job.sizes, |text| {
             // "1,5 MB" is not two sizes.
-            let has_unit = |size: &str| size.contains(char::is_alphabetic);
-            if has_unit(text) && !text.split(',').all(has_unit) {
+            let has_unit = |size: &str| bare_number(size).is_none();
+            if text.split(',').any(has_unit) && !text.split(',').all(has_unit) {
                 return Err("give every size a unit, and write a fraction as in 1.5 MB".into());
             }
             text.split(',')
@@ -70,42 +71,47 @@ impl Collective {
                     parse_size(size).map(|size| size as usize).map_err(|error| error.to_string())
                 })
                 .collect()
-        })?;
-        table.set("groups", &mut job.groups, number(1, Job::MAX_RANKS))?;
-        table.set("iterations", &mut job.iterations, number(1, Job::MAX_ITERATIONS))?;
-        table.set("warmup", &mut job.warmup, number(0, Job::MAX_ITERATIONS))?;
-        table.set("check", &mut job.check, truth)?;
-        table.finish()?;
+        });
+        table.set("groups", &mut job.groups, number(1, Job::MAX_RANKS));
+        table.set("iterations", &mut job.iterations, number(1, Job::MAX_ITERATIONS));
+        table.set("warmup", &mut job.warmup, number(0, Job::MAX_ITERATIONS));
+        table.set("check", &mut job.check, truth);
         table.require(
             BTreeSet::from_iter(&hosts).len() == hosts.len(),
             &["hosts"],
             "a host has one rank: name each once",
-        )?;
+        );
         let few = job.qps <= Job::MAX_QPS;
         table.require(
             few,
             &["qps"],
             format!("a collective has up to {} QPs to a peer", Job::MAX_QPS),
-        )?;
-        job.validate().map_err(|problem| table.place.error(problem))?;
+        );
         table.require(
             job.qp_type != QpType::Mrc || nic.mrc.max_wimm > 0,
             &["type"],
             "a collective needs WRITEs with immediate: raise nic.mrc.max_wimm",
-        )?;
+        );
+        if table.has_broken_rules() {
+            return None;
+        }
+        if let Err(problem) = job.validate() {
+            table.refuse(&[], problem);
+            return None;
+        }
         table.require(
             !job.check || job.ranks * job.memory() <= limits::MEMORY,
-            &["size"],
+            &["size", "check", "hosts", "kind", "groups"],
             format!(
                 "the ranks' data would take {} MiB, and the limit is {} MiB: set check = false",
                 (job.ranks * job.memory()) >> 20,
                 limits::MEMORY >> 20
             ),
-        )?;
+        );
         let connections =
             job.ranks * if kind == Kind::AllToAll { job.ranks / job.groups - 1 } else { 1 };
-        service.check_count(connections, &[], &table)?;
-        Ok(Self { job, hosts, service })
+        service.check_count(connections, &[], table);
+        table.is_sound().then_some(Self { job, hosts, service })
     }
 
     /// A hundred times what it would take on idle links, and at least a second.

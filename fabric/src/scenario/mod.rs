@@ -1,6 +1,7 @@
 //! Scenario files: a topology, its settings, its flows and its faults, in one or more cases.
 
 mod case;
+mod cases;
 mod collective;
 mod faults;
 mod flows;
@@ -16,7 +17,10 @@ pub mod tree;
 use std::fs::File;
 use std::io::Read;
 
+use xroce_nic::text::is_command;
+
 pub use case::Case;
+pub use cases::Skipped;
 pub(crate) use collective::Collective;
 pub(crate) use faults::links;
 pub(crate) use flows::{Flow, Verb};
@@ -25,7 +29,7 @@ pub(crate) use settings::Routing;
 pub(crate) use software_hosts::SoftwareHosts;
 pub use tree::ScenarioError;
 
-use tree::{Node, Place, Result, Table, number};
+use tree::{Node, Place, Result, number};
 
 /// The version of the file format.
 pub const FORMAT_VERSION: u32 = 1;
@@ -163,11 +167,14 @@ pub fn decode_text(bytes: &[u8]) -> String {
     }
 }
 
-/// Checks a file's `format_version`, if it has one.
-pub fn read_version(top: &mut Table) -> Result<()> {
+/// Checks a file's `format_version`, if it has one. A newer file's other mistakes would mean nothing.
+pub fn check_version(file: &Node) -> Result<()> {
     let newer =
         |_| format!("this xroce reads version {FORMAT_VERSION}: a later one needs a newer xroce");
-    top.read("format_version", |text| number(1, FORMAT_VERSION)(text).map_err(newer)).map(drop)
+    file.clone().read("", |top| {
+        top.read("format_version", |text| number(1, FORMAT_VERSION)(text).map_err(newer));
+        top.take_rest();
+    })
 }
 
 /// A scenario that has been read and checked.
@@ -178,85 +185,17 @@ pub struct Scenario {
     pub description: String,
     /// Its cases. A file without any is one case.
     pub cases: Vec<Case>,
+    /// The combinations of its sweeps that cannot run.
+    pub skipped: Vec<Skipped>,
 }
 
 impl Scenario {
     /// Reads a scenario.
     pub fn read(source: &Source) -> Result<Self> {
-        let mut base = Node::from_file(&source.name, &source.text)?;
-        let mut top = base.clone().into_table("")?;
-        read_version(&mut top)?;
-        let description =
-            top.get::<String>("description")?.unwrap_or_default().replace(char::is_control, " ");
-        let overlays = base.remove("case").map_or(Vec::new(), Node::items);
-        let too_many = format!("the limit is {} cases, with all that sweeps make", limits::CASES);
-        let common: Vec<_> =
-            top.node("sweep").into_iter().flat_map(Node::leaves).map(|(key, _)| key).collect();
-        let mut drafts = Vec::new();
-        for nth in 0..overlays.len().max(1) {
-            let mut node = base.clone();
-            overlays.get(nth).into_iter().for_each(|overlay| node.overlay(overlay.clone()));
-            let points = sweep::points(&mut node, source, &common)?;
-            let given = node.clone().into_table("case")?.get::<String>("name")?;
-            let is_named = given.is_some() || !overlays.is_empty() || points[0].values.is_empty();
-            let family = given
-                .map_or(format!("case{}", nth + 1), |name| name.replace(char::is_control, " "));
-            for point in points {
-                let name = point.name(is_named.then_some(&family));
-                drafts.push(Draft {
-                    number: nth + 1,
-                    family: family.clone(),
-                    name,
-                    node: node.clone(),
-                    point,
-                });
-            }
-            top.require(drafts.len() <= limits::CASES, &["case"], &too_many)?;
-        }
-        let mut cases = Vec::<Case>::new();
-        for Draft { family, name, node, point, .. } in
-            Draft::choose(drafts, source.case.as_deref())?
-        {
-            let mut table = point.apply(node).into_table("")?;
-            let is_new = cases.iter().all(|other| !other.name.eq_ignore_ascii_case(&name));
-            table.require(
-                is_new,
-                &["name"],
-                format!("another case is called \"{name}\" too: change one"),
-            )?;
-            cases.push(Case::read(&mut table, (name, family, point.values))?);
-        }
-        Ok(Self { description, cases })
-    }
-}
-
-/// A case that has not been read yet.
-struct Draft {
-    /// The number and the name of its `[[case]]`.
-    number: usize,
-    family: String,
-    name: String,
-    node: Node,
-    point: sweep::Point,
-}
-
-impl Draft {
-    /// Those with the name that is `wanted`, or else with the number.
-    fn choose(mut drafts: Vec<Self>, wanted: Option<&str>) -> Result<Vec<Self>> {
-        let Some(wanted) = wanted else { return Ok(drafts) };
-        let tests: [&dyn Fn(&Self) -> bool; 3] = [
-            &|draft| draft.name.eq_ignore_ascii_case(wanted),
-            &|draft| draft.family.eq_ignore_ascii_case(wanted),
-            &|draft| wanted.parse() == Ok(draft.number),
-        ];
-        let Some(test) = tests.into_iter().find(|test| drafts.iter().any(test)) else {
-            drafts.dedup_by_key(|draft| draft.number);
-            let names = Vec::from_iter(drafts.into_iter().map(|draft| draft.family)).join(", ");
-            return Err(
-                Place(format!("--case {wanted}"), None).error(format!("the cases are {names}"))
-            );
-        };
-        drafts.retain(test);
-        Ok(drafts)
+        let file = Node::from_file(&source.name, &source.text)?;
+        check_version(&file)?;
+        let description = file.get("description").and_then(Node::text).unwrap_or_default();
+        let (cases, skipped) = cases::read(file, source)?;
+        Ok(Self { description: description.replace(is_command, " "), cases, skipped })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::settings;
-use super::tree::{Node, Result, Table};
+use super::tree::{Node, Table};
 use crate::Topology;
 use crate::switch::{Balancing, Policy};
 use crate::topology::Node as Member;
@@ -32,7 +32,7 @@ struct Target {
 }
 
 impl Target {
-    fn read(table: &mut Table, topology: &Topology) -> Result<Self> {
+    fn read(table: &mut Table, topology: &Topology) -> Option<Self> {
         let first = &topology.switches[0].name;
         let switch = table.read("switch", |name| match topology.find(name) {
             Some(Member::Switch(index)) => Ok(index),
@@ -40,10 +40,12 @@ impl Target {
                 "there is no switch \"{}\": name one, as in \"{first}\"",
                 name.escape_debug()
             )),
-        })?;
+        });
         let Some(switch) = switch else {
             let problem = format!("an override needs a switch, as in switch = \"{first}\"");
-            return Err(table.place.error(problem));
+            table.refuse(&["switch"], problem);
+            table.node("port");
+            return None;
         };
         let member = &topology.switches[switch];
         let port_name = |port: usize| topology.port_name((Member::Switch(switch), port));
@@ -57,8 +59,8 @@ impl Target {
                     port_name(0)
                 )
             })
-        })?;
-        Ok(Self { switch, port })
+        });
+        table.has_read(&["port"]).then_some(Self { switch, port })
     }
 
     fn name(self, topology: &Topology) -> String {
@@ -71,26 +73,38 @@ impl Target {
             None => switch.clone(),
         }
     }
+}
 
-    /// Fails if `table` has a key that this target cannot have of its own.
-    fn check_keys(self, table: &Table) -> Result<()> {
-        for key in table.keys().filter(|key| !["switch", "port"].contains(key)) {
-            let name = key.escape_debug();
-            table.require(
-                !FABRIC_KEYS.contains(&key),
-                &[key],
-                format!("override.{name} must be the same on every switch: set it in [switch]"),
-            )?;
-            table.require(
-                self.port.is_none() || PORT_KEYS.contains(&key),
-                &[key],
-                format!(
-                    "override.{name} is not a setting of one port: leave out port, or use {}",
-                    PORT_KEYS.join(", ")
-                ),
-            )?;
+/// One `[[override]]` table, whose settings have not been read yet.
+pub(super) struct Change {
+    /// What it is for, unless that has a mistake.
+    target: Option<Target>,
+    settings: Node,
+}
+
+impl Change {
+    /// Reads its target, and refuses the keys which that cannot have of its own.
+    pub fn read(table: &mut Table, topology: &Topology) -> Self {
+        let target = Target::read(table, topology);
+        let is_port = target.is_some_and(|target| target.port.is_some());
+        let mut refused = Vec::new();
+        for key in table.keys().into_iter().filter(|key| key != "switch" && key != "port") {
+            let problem = if FABRIC_KEYS.contains(&&*key) {
+                "must be the same on every switch: set it in [switch]".into()
+            } else if is_port && !PORT_KEYS.contains(&&*key) {
+                let keys = PORT_KEYS.join(", ");
+                format!("is not a setting of one port: leave out port, or use {keys}")
+            } else {
+                continue;
+            };
+            table.refuse(&[&key], format!("override.{} {problem}", key.escape_debug()));
+            refused.push(key);
         }
-        Ok(())
+        let mut settings = table.take_rest();
+        for key in refused {
+            settings.remove(&key);
+        }
+        Self { target, settings }
     }
 }
 
@@ -99,23 +113,29 @@ impl Target {
 pub(super) struct Overrides(BTreeMap<Target, Policy>);
 
 impl Overrides {
-    /// Reads `tables`. `common` is the `[switch]` table, and `common_policy` is what that says.
+    /// Reads the settings of `all`, and leaves their mistakes with the case's table `top`. `common`
+    /// is what `[switch]` says, unless that has a mistake.
     pub fn read(
-        tables: Vec<Table>,
-        common: Table,
-        common_policy: &Policy,
+        top: &mut Table,
+        all: Vec<Change>,
+        common: Option<&Policy>,
         topology: &Topology,
-    ) -> Result<Self> {
+    ) -> Self {
         let mut changes = BTreeMap::<Target, Vec<Node>>::new();
-        for mut table in tables {
-            let target = Target::read(&mut table, topology)?;
-            target.check_keys(&table)?;
-            let mut change = table.into_node();
-            change.remove("switch");
-            change.remove("port");
-            changes.entry(target).or_default().push(change);
+        for Change { target, settings } in all {
+            match target.filter(|_| common.is_some()) {
+                Some(target) => changes.entry(target).or_default().push(settings),
+                // It cannot be merged, but its own values can be checked.
+                None => {
+                    top.adopt(settings.read("override", |table| {
+                        table.doubt();
+                        settings::policy(table)
+                    }));
+                }
+            }
         }
-        let mut common = common.into_node();
+        let Some(common_policy) = common else { return Self::default() };
+        let mut common = top.node_or_empty("switch");
         common.remove("convergence");
         let mut policies = BTreeMap::new();
         for (target, own) in &changes {
@@ -125,11 +145,14 @@ impl Overrides {
             for change in inherited.into_iter().flatten().chain(own) {
                 merged.overlay(change.clone());
             }
-            let policy = read_policy(merged, common_policy)
-                .map_err(|error| error.within(format!("for {}", target.name(topology))))?;
-            policies.insert(*target, policy);
+            let outcome = merged
+                .read("override", |table| read_policy(table, common_policy))
+                .map_err(|error| error.within(format!("for {}", target.name(topology))));
+            if let Some(policy) = top.adopt(outcome) {
+                policies.insert(*target, policy);
+            }
         }
-        Ok(Self(policies))
+        Self(policies)
     }
 
     /// A switch's settings, if it has its own.
@@ -144,13 +167,11 @@ impl Overrides {
 }
 
 /// Reads the `[switch]` table with one target's overrides merged into it.
-fn read_policy(merged: Node, common: &Policy) -> Result<Policy> {
-    let mut table = merged.into_table("override")?;
-    let policy = settings::policy(&mut table)?;
-    table.finish()?;
+fn read_policy(table: &mut Table, common: &Policy) -> Policy {
+    let policy = settings::policy(table);
     // Fast CNPs that come from `[switch]` simply end where marking is turned off.
     if common.fast_cnp.is_none() {
-        settings::check_fast_cnp(&table, &policy)?;
+        settings::check_fast_cnp(table, &policy);
     }
     let is_fabric_wide =
         |policy: &Policy| matches!(policy.balancing, Balancing::Scheduled | Balancing::Structured);
@@ -158,6 +179,6 @@ fn read_policy(merged: Node, common: &Policy) -> Result<Policy> {
         policy.balancing == common.balancing || !(is_fabric_wide(&policy) || is_fabric_wide(common)),
         &["load_balancing"],
         "scheduled and structured load balancing need every switch: set load_balancing only in [switch]",
-    )?;
-    Ok(policy)
+    );
+    policy
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
+use xroce_nic::text::is_command;
 use xroce_nic::wire::{UsidBlock, UsidPath};
 use xroce_nic::{Ev, EvField, EvFormat, EvMode, EvProfile, MAX_EVS, MAX_PLANES, MrcConfig};
 
 use super::tree::{Node, Place, Result, Table, number, truth, word};
-use super::{Source, read_version};
+use super::{Source, check_version};
 use crate::Prefix;
 
 /// A path profile that has been read and checked.
@@ -55,59 +56,59 @@ fn network(text: &str) -> std::result::Result<Prefix, &'static str> {
     }
 }
 
-fn field(mut table: Table) -> Result<EvField> {
-    let width = table.read("width", number(1, 32))?;
-    let [init, mask, min, max] = ["init", "mask", "min", "max"]
-        .map(|key| table.read(key, bits).map(Option::unwrap_or_default));
-    table.finish()?;
-    let width = width.ok_or_else(|| table.place.error("a field needs a width, in bits"))?;
-    Ok(EvField { width, init: init?, mask: mask?, min: min?, max: max? })
+fn field(table: &mut Table) -> Option<EvField> {
+    let width = table.read("width", number(1, 32));
+    let [init, mask, min, max] =
+        ["init", "mask", "min", "max"].map(|key| table.read(key, bits).unwrap_or_default());
+    table.require(width.is_some(), &["width"], "a field needs a width, in bits");
+    table.is_sound().then_some(EvField { width: width?, init, mask, min, max })
 }
 
 impl Entry {
-    fn read(mut table: Table, (mode, srh): (EvMode, bool)) -> Result<Self> {
-        let to = table.read("to", |text| list(text, network))?.unwrap_or_default();
-        let plane = table.read("plane", number(1, MAX_PLANES as u8))?.map(|plane| plane - 1);
+    fn read(table: &mut Table, mode: EvMode, srh: bool) -> Self {
+        let to = table.read("to", |text| list(text, network)).unwrap_or_default();
+        let plane = table.read("plane", number(1, MAX_PLANES as u8)).map(|plane| plane - 1);
         let (key, given) = match mode {
-            EvMode::Srv6 => (
-                "usids",
-                table.read("usids", |text| list(text, |text| text.parse().map(Ev::srv6)))?,
-            ),
+            EvMode::Srv6 => {
+                ("usids", table.read("usids", |text| list(text, |text| text.parse().map(Ev::srv6))))
+            }
             EvMode::Structured => (
                 "values",
-                table.read("values", |text| list(text, |text| bits(text).map(Ev::structured)))?,
+                table.read("values", |text| list(text, |text| bits(text).map(Ev::structured))),
             ),
             _ => (
                 "ports",
                 table.read("ports", |text| {
                     list(text, |text| number(0, u16::MAX)(text).map(Ev::ecmp))
-                })?,
+                }),
             ),
         };
-        let fields = table.tables("field")?.into_iter().map(field).collect::<Result<Vec<_>>>()?;
-        let count = table.read("count", number(1, MAX_EVS))?;
-        let denied = table.read("denied", truth)?.unwrap_or(false);
-        table.finish()?;
+        let fields = table.tables("field", field);
+        let count = table.read("count", number(1, MAX_EVS));
+        let denied = table.read("denied", truth).unwrap_or(false);
         table.require(
             given.is_some() == fields.is_empty(),
             &[key],
             format!("in this mode a path needs either {key}, or [[path.field]] tables to generate them from"),
-        )?;
+        );
         table.require(
             count.is_none() || given.is_none(),
             &["count"],
             format!("count is for paths that are generated: leave it out, or {key}"),
-        )?;
-        let generate =
-            || EvFormat::new(mode, fields).map(|format| format.generate(count.unwrap_or(64)));
-        let mut evs = given
-            .map_or_else(generate, Ok)
-            .map_err(|error| table.place_of(&["field"]).error(error))?;
+        );
+        let mut evs = given.unwrap_or_default();
+        let fields: Option<Vec<_>> = fields.into_iter().collect();
+        if let Some(fields) = fields.filter(|fields| !fields.is_empty()) {
+            match EvFormat::new(mode, fields) {
+                Ok(format) => evs = format.generate(count.unwrap_or(64)),
+                Err(error) => table.refuse(&["field"], error),
+            }
+        }
         for ev in &mut evs {
             (ev.denied, ev.route) =
                 (denied, if srh { ev.route.map(UsidPath::with_srh) } else { ev.route });
         }
-        Ok(Self { to, plane, evs })
+        Self { to, plane, evs }
     }
 }
 
@@ -119,8 +120,13 @@ impl PathProfile {
 
     /// Reads a text.
     pub fn read(source: &Source) -> Result<Self> {
-        let mut top = Node::from_file(&source.name, &source.text)?.into_table("")?;
-        read_version(&mut top)?;
+        let file = Node::from_file(&source.name, &source.text)?;
+        check_version(&file)?;
+        file.read("", |top| Self::from_table(top, &source.name))
+    }
+
+    fn from_table(top: &mut Table, name: &str) -> Self {
+        top.node("format_version");
         let mode = top.read(
             "mode",
             word([
@@ -128,42 +134,44 @@ impl PathProfile {
                 ("structured", EvMode::Structured),
                 ("srv6", EvMode::Srv6),
             ]),
-        )?;
-        let (block, srh) = (top.get("block")?, top.read("srh", truth)?.unwrap_or(false));
+        );
+        let (block, srh) = (top.get("block"), top.read("srh", truth).unwrap_or(false));
         let (mut mrc, mut names) = (String::new(), BTreeMap::new());
-        top.table_or_empty("mrc")?.each(|name, value| {
-            mrc += &format!("{name}={value},");
-            MrcConfig::default().set_named(name, value)
-        })?;
-        top.table_or_empty("names")?.each(|usid, name| {
-            let usid = u16::from_str_radix(usid.trim_start_matches("0x"), 16);
-            let usid =
-                usid.map_err(|_| "a name's key is a uSID in hexadecimal, as in 0100 = \"leaf1\"");
-            usid.map(|usid| drop(names.insert(usid, name.replace(char::is_control, " "))))
-        })?;
-        let paths = top.tables("path")?;
-        top.finish()?;
-        let mode = mode
-            .ok_or_else(|| top.place.error("a profile needs a mode: ecmp, structured or srv6"))?;
+        top.table("mrc", |table| {
+            table.each(|name, value| {
+                mrc += &format!("{name}={value},");
+                MrcConfig::default().set_named(name, value)
+            });
+        });
+        top.table("names", |table| {
+            table.each(|usid, name| {
+                let Ok(usid) = u16::from_str_radix(usid.trim_start_matches("0x"), 16) else {
+                    return Err("a name's key is a uSID in hexadecimal, as in 0100 = \"leaf1\"");
+                };
+                names.insert(usid, name.replace(is_command, " "));
+                Ok(())
+            });
+        });
+        top.require(mode.is_some(), &["mode"], "a profile needs a mode: ecmp, structured or srv6");
         top.require(
-            !srh || mode == EvMode::Srv6,
+            !srh || mode.is_none_or(|mode| mode == EvMode::Srv6),
             &["srh"],
             "an SRH needs uSID paths: leave it out, or use mode = \"srv6\"",
-        )?;
-        let entries = paths
-            .into_iter()
-            .map(|table| Entry::read(table, (mode, srh)))
-            .collect::<Result<Vec<_>>>()?;
+        );
+        let entries = top.tables("path", |table| {
+            if mode.is_none() {
+                table.doubt_without(&["usids", "values", "ports"]);
+            }
+            Entry::read(table, mode.unwrap_or(EvMode::Ecmp), srh)
+        });
         let mut routes = entries.iter().flat_map(|entry| &entry.evs).filter_map(|ev| ev.route);
         let is_outside = |block: UsidBlock, route: &UsidPath| {
             UsidBlock::of(route.destination, block.bits()) != Some(block)
         };
         if let Some(route) = block.and_then(|block| routes.find(|route| is_outside(block, route))) {
-            return Err(top
-                .place_of(&["block"])
-                .error(format!("the path {route} is not in this block: change one")));
+            top.refuse(&["block"], format!("the path {route} is not in this block: change one"));
         }
-        Ok(Self { mode, block, names, mrc, name: source.name.clone(), entries })
+        Self { mode: mode.unwrap_or(EvMode::Ecmp), block, names, mrc, name: name.into(), entries }
     }
 
     /// Its EVs to a peer, for a QP with this many planes.

@@ -3,7 +3,7 @@
 use xroce_nic::units::parse_size;
 use xroce_nic::wire::{Opcode, Verb};
 
-use super::tree::{Result, Table, number};
+use super::tree::{Table, number};
 use crate::cable::{CodeSet, Selector};
 
 /// The keys that [`selector`] reads.
@@ -20,22 +20,22 @@ const OPCODE_NAMES: [(&str, &[Verb]); 7] = [
     ("cnp", &[Verb::Cnp]),
 ];
 
-pub fn selector(table: &mut Table) -> Result<Selector> {
+pub fn selector(table: &mut Table) -> Selector {
     let selector = Selector {
-        dscps: table.read("dscp", dscps)?,
-        opcodes: table.read("opcode", opcodes)?,
-        min_size: table.read("min_size", parse_size)?,
-        max_size: table.read("max_size", parse_size)?,
+        dscps: table.read("dscp", dscps),
+        opcodes: table.read("opcode", opcodes),
+        min_size: table.read("min_size", parse_size),
+        max_size: table.read("max_size", parse_size),
     };
     table.require(
         selector.max_size.is_none() || selector.min_size <= selector.max_size,
-        &["max_size"],
+        &["max_size", "min_size"],
         "no frame can match: max_size must be at least min_size",
-    )?;
-    Ok(selector)
+    );
+    selector
 }
 
-fn dscps(text: &str) -> std::result::Result<CodeSet, String> {
+fn dscps(text: &str) -> Result<CodeSet, String> {
     let mut set = CodeSet::default();
     for item in text.split(',') {
         set.insert(number(0, 63)(item.trim())?);
@@ -43,7 +43,7 @@ fn dscps(text: &str) -> std::result::Result<CodeSet, String> {
     Ok(set)
 }
 
-fn opcodes(text: &str) -> std::result::Result<CodeSet, String> {
+fn opcodes(text: &str) -> Result<CodeSet, String> {
     let mut set = CodeSet::default();
     for item in text.split(',').map(str::trim) {
         let word = item.to_lowercase().replace(['_', ' '], "-");

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use xroce_nic::Nanos;
 use xroce_nic::units::parse_time;
 
-use super::tree::{Result, Table};
+use super::tree::Table;
 use super::{flows, limits};
 use crate::Shape;
 
@@ -23,29 +23,28 @@ pub(crate) struct SoftwareHosts {
 }
 
 impl SoftwareHosts {
-    pub(super) fn read(table: &mut Table, shape: &Shape) -> Result<Self> {
-        let hosts = table.read("hosts", |text| flows::hosts(text, shape.hosts()))?;
+    pub(super) fn read(table: &mut Table, shape: &Shape) -> Self {
+        let hosts = table.read("hosts", |text| flows::hosts(text, shape.hosts()));
         let software = Self {
             hosts: match hosts {
                 Some(hosts) => hosts.into_iter().collect(),
                 None => (0..shape.hosts()).collect(),
             },
-            batching: table.read("batching", host_time)?.unwrap_or(20_000),
-            stall: table.read("stall", host_time)?.unwrap_or(300_000),
-            stall_interval: table.read("stall_interval", host_time)?.unwrap_or(5_000_000),
+            batching: table.read("batching", host_time).unwrap_or(20_000),
+            stall: table.read("stall", host_time).unwrap_or(300_000),
+            stall_interval: table.read("stall_interval", host_time).unwrap_or(5_000_000),
         };
-        table.finish()?;
         table.require(
             software.stall <= software.stall_interval,
             &["stall_interval", "stall"],
             "a host must run for longer than it stalls: make stall_interval at least as long as \
              stall, or set stall = \"0 us\" for no stalls",
-        )?;
-        Ok(software)
+        );
+        software
     }
 }
 
-fn host_time(text: &str) -> std::result::Result<Nanos, String> {
+fn host_time(text: &str) -> Result<Nanos, String> {
     let time = parse_time(text).map_err(|error| error.to_string())?;
     if time <= limits::DELAY { Ok(time) } else { Err("the limit is 1 s".into()) }
 }

@@ -1,5 +1,7 @@
 //! Makes a case for each combination of the values in a `[sweep]` table.
 
+use xroce_nic::text::is_command;
+
 use super::tree::{Node, Result, truth};
 use super::{Source, limits};
 
@@ -23,7 +25,7 @@ impl Point {
         });
         Vec::from_iter(family.map(String::from).into_iter().chain(values))
             .join(", ")
-            .replace(char::is_control, " ")
+            .replace(is_command, " ")
     }
 
     pub fn apply(&self, mut case: Node) -> Node {

@@ -1,7 +1,7 @@
 //! Scenario files as people type them.
 
 use xroce_fabric::Scenario;
-use xroce_fabric::scenario::{BUILT_IN, Source};
+use xroce_fabric::scenario::{BUILT_IN, PathProfile, Source};
 
 const PLAIN: &str = r#"duration = "1.5 ms"
 [topology]
@@ -106,6 +106,137 @@ fn a_mistake_gets_its_line_and_its_cause() {
         let error = read(&PLAIN.replacen(from, to, 1).replace('\n', "\r\n")).unwrap_err();
         assert!(error.starts_with("a.toml, line ") && error.contains(expected), "{error}");
     }
+}
+
+/// The number of each line that an error names, in its order.
+fn lines_of(error: &str) -> Vec<usize> {
+    let number = |line: &str| line.strip_prefix("a.toml, line ")?.split(':').next()?.parse().ok();
+    error.lines().map(|line| number(line).unwrap_or_else(|| panic!("{error}"))).collect()
+}
+
+/// A valid scenario with its tables out of the usual order. Beside some lines is a wrong one that
+/// could stand there.
+const RIGHT_AND_WRONG: [(&str, Option<&str>); 34] = [
+    ("duration = '50 ms'", Some("duration = '50'")),
+    ("seeds = 2", Some("seeds = 0")),
+    ("[[fault]]", None),
+    ("link = 'h3-leaf1'", Some("link = 'h3-h1'")),
+    ("start = '30 ms'", Some("start = '30 m'")),
+    ("rate = '200G'", Some("rate = '25 GB/S'")),
+    ("[[flow]]", None),
+    ("to = 'h3'", Some("to = 'h4'")),
+    ("from = 'h1'", Some("from = 'one'")),
+    ("start = '20 ms'", Some("start = 'soon'")),
+    ("size = '64K'", Some("size = '3 GiB'")),
+    ("[[flow]]", None),
+    ("from = 'h2'", None),
+    ("to = 'h3'", Some("too = 'h3'")),
+    ("[[override]]", None),
+    ("switch = 'leaf1'", Some("switch = 'leaf9'")),
+    ("alpha = 2", Some("alpha = 0")),
+    ("[nic]", None),
+    ("routing = 'structured'", Some("routing = 'best'")),
+    ("dcqcn.rpg_ai_rate = '1G'", Some("dcqcn.rpg_ai_rate = '1 ms'")),
+    ("dcqcn.rpg_gd = 11", Some("dcqcn.gd = 11")),
+    ("mrc.mpr = 4", Some("mrc.mpr = 0")),
+    ("[switch]", None),
+    ("load_balancing = 'structured'", Some("load_balancing = 'structure'")),
+    ("buffer = '100 MB'", Some("buffer = '100.000'")),
+    ("pfc.xoff = '50 MB'", Some("pfc.xoff = 'much'")),
+    ("pfc.xon = '40 MB'", None),
+    ("[switch.ecn]", None),
+    ("pmax = '5%'", Some("pmax = 5")),
+    ("kmin = '100 KB'", None),
+    ("kmax = '1 MB'", Some("kmax = '1 KB'")),
+    ("[topology]", None),
+    ("rate = '400G'", Some("rate = 400")),
+    ("hosts_per_leaf = 3", None),
+];
+
+#[test]
+fn any_mistakes_come_all_at_once_in_the_order_of_their_lines() {
+    let with_wrong = |wrong: &[usize]| {
+        let mut text = String::new();
+        for (number, (right, mistake)) in (1..).zip(RIGHT_AND_WRONG) {
+            text += mistake.filter(|_| wrong.contains(&number)).unwrap_or(right);
+            text += "\n";
+        }
+        // What the cases share is said once.
+        read(&(text + "[[case]]\n[[case]]"))
+    };
+    with_wrong(&[]).unwrap();
+    let all = Vec::from_iter((1..=34).filter(|number| RIGHT_AND_WRONG[number - 1].1.is_some()));
+    let mut sets = vec![all.clone()];
+    for (nth, first) in all.iter().enumerate() {
+        sets.push(vec![*first]);
+        sets.extend(all[nth + 1..].iter().map(|second| vec![*first, *second]));
+    }
+    for wrong in sets {
+        let error = with_wrong(&wrong).unwrap_err();
+        assert_eq!(lines_of(&error), wrong, "{error}");
+    }
+}
+
+#[test]
+fn a_wrong_layout_is_not_blamed_on_the_tables_that_name_its_hosts() {
+    for wrong in ["hosts_per_leaf = 'x'", "host_per_leaf = 3", "hosts_per_leaf = 251"] {
+        let text = PLAIN.replace("hosts_per_leaf = 3", wrong) + "qps = 0";
+        assert_eq!(lines_of(&read(&text).unwrap_err()), [3, 13], "{wrong}");
+    }
+}
+
+#[test]
+fn every_line_that_is_not_toml_is_named() {
+    let text =
+        PLAIN.replace("\"1.5 ms\"", "1.5 ms").replace("\"100G\"", "100G").replace("\"h3\"", "h3");
+    assert_eq!(lines_of(&read(&text).unwrap_err()), [1, 4, 12]);
+}
+
+#[test]
+fn a_path_profiles_mistakes_come_all_at_once_too() {
+    let text = "mode = 'ecmp'\ncolour = 1\n[[path]]\nports = [1, 'x']\nplane = 0\n[[path]]\n[mrc]\nmpr = 0";
+    let error = PathProfile::read(&Source::new("a.toml", text)).unwrap_err();
+    assert_eq!(lines_of(&error.to_string()), [2, 4, 5, 6, 8], "{error}");
+}
+
+#[test]
+fn a_long_list_of_mistakes_says_that_it_is_cut() {
+    let error = read(&String::from_iter((0..80).map(|nth| format!("key{nth} = 1\n")))).unwrap_err();
+    let (listed, last) = error.rsplit_once('\n').unwrap();
+    assert_eq!(lines_of(listed), Vec::from_iter(1..=50));
+    assert_eq!(last, "These are only the first 50 mistakes");
+}
+
+#[test]
+fn an_error_spells_out_the_escapes_in_names() {
+    let mut source = Source::new("\x1b[2J\n.toml", PLAIN);
+    source.case = Some("\x1b[H".into());
+    let errors = [Source::open(&source.name).err(), Scenario::read(&source).err()];
+    let [file, case] = errors.map(|error| error.unwrap().to_string());
+    assert!(file.starts_with(r"\u{1b}[2J\n.toml: cannot read it"), "{file:?}");
+    assert!(case.starts_with(r"--case \u{1b}[H: "), "{case:?}");
+}
+
+#[test]
+fn a_sweep_skips_only_the_combinations_that_cannot_run() {
+    let sweep = |sweeps: &[&str]| {
+        let mut source = Source::new("a.toml", PLAIN);
+        source.sweeps = sweeps.iter().map(|it| it.to_string()).collect();
+        Scenario::read(&source).map_err(|error| error.to_string())
+    };
+    let marking = sweep(&["switch.ecn.kmin=10KB,400KB", "switch.ecn.kmax=200KB,1MB"]).unwrap();
+    assert_eq!(
+        Vec::from_iter(marking.cases.iter().map(|case| &case.name)),
+        ["kmin=10KB, kmax=200KB", "kmin=10KB, kmax=1MB", "kmin=400KB, kmax=1MB"]
+    );
+    assert_eq!(
+        Vec::from_iter(marking.skipped.iter().map(ToString::to_string)),
+        ["skipped kmin=400KB, kmax=200KB: kmax is below kmin: it must be at least as large"]
+    );
+    let hosts = sweep(&["topology.hosts_per_leaf=3,4", "flow.to=h3,h4"]).unwrap();
+    assert_eq!((hosts.cases.len(), &*hosts.skipped[0].name), (3, "hosts_per_leaf=3, to=h4"));
+    assert!(sweep(&["flow.to=h3,h4"]).unwrap_err().contains("no host \"h4\""));
+    assert!(sweep(&["switch.ecn.kmin=2MB,3MB"]).unwrap_err().contains("kmax is below kmin"));
 }
 
 #[test]

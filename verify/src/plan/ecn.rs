@@ -1,12 +1,12 @@
 //! The table `ecn`: which priorities are marked, and at what depth of the queue.
 
-use xroce_fabric::scenario::tree::{Result, Table};
+use xroce_fabric::scenario::tree::Table;
 use xroce_nic::Priorities;
-use xroce_nic::units::{parse_probability, parse_size};
+use xroce_nic::units::{bare_number, parse_probability, parse_size};
 
 /// A threshold below this many bytes is about one jumbo frame or less. Without a unit, it was
 /// most likely meant in kilobytes or cells.
-const LEAST_WITHOUT_UNIT: u64 = 10_000;
+const LEAST_WITHOUT_UNIT: f64 = 10_000.0;
 
 /// ECN marking, as far as it is planned.
 #[derive(Clone, Debug, Default)]
@@ -19,29 +19,29 @@ pub(crate) struct Ecn {
 
 impl Ecn {
     /// Reads the key `ecn` of a plan. `ecn = false` says that no priority is marked.
-    pub(super) fn read(top: &mut Table) -> Result<Self> {
+    pub(super) fn read(top: &mut Table) -> Self {
         let is_given = top.node("ecn").is_some();
-        let enabled = top.feature("ecn", Self::from_table)?;
+        let enabled = top.feature("ecn", Self::from_table);
         let priorities = is_given.then_some(Priorities::NONE);
-        Ok(enabled.unwrap_or(Self { priorities, ..Self::default() }))
+        enabled.unwrap_or(Self { priorities, ..Self::default() })
     }
 
-    fn from_table(table: &mut Table) -> Result<Self> {
+    fn from_table(table: &mut Table) -> Self {
         let ecn = Self {
-            priorities: table.get("priorities")?,
-            kmin: table.read("kmin", threshold)?,
-            kmax: table.read("kmax", threshold)?,
-            pmax: table.read("pmax", parse_probability)?,
+            priorities: table.get("priorities"),
+            kmin: table.read("kmin", threshold),
+            kmax: table.read("kmax", threshold),
+            pmax: table.read("pmax", parse_probability),
         };
         let in_order = ecn.kmin.zip(ecn.kmax).is_none_or(|(kmin, kmax)| kmin <= kmax);
-        table.require(in_order, &["kmax"], "kmax is below kmin: it must be at least as large")?;
-        Ok(ecn)
+        table.require(in_order, &["kmax"], "kmax is below kmin: it must be at least as large");
+        ecn
     }
 }
 
 /// Reads a queue's depth in bytes. It refuses what was probably copied from a switch that counts
 /// in another unit.
-fn threshold(text: &str) -> std::result::Result<u64, String> {
+fn threshold(text: &str) -> Result<u64, String> {
     let number = text.trim_end_matches(char::is_alphabetic);
     let unit = &text[number.len()..];
     // `kb` and `KB` are in one case throughout, which says nothing. `Kb` is how bits are written.
@@ -52,13 +52,11 @@ fn threshold(text: &str) -> std::result::Result<u64, String> {
              meant, and else divide by 8"
         ));
     }
-    let bytes = parse_size(text).map_err(|error| error.to_string())?;
-    let is_zero = text.parse() == Ok(0.0);
-    if unit.is_empty() && bytes < LEAST_WITHOUT_UNIT && !is_zero {
+    if bare_number(text).is_some_and(|bytes| bytes > 0.0 && bytes < LEAST_WITHOUT_UNIT) {
         return Err(format!(
             "{text} has no unit, and as bytes it is hardly one frame: write \"{text} KB\" for a \
              switch's kbytes, or \"{text} B\" if bytes are meant"
         ));
     }
-    Ok(bytes)
+    parse_size(text).map_err(|error| error.to_string())
 }

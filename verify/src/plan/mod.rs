@@ -9,8 +9,9 @@ mod watchdog;
 
 use anyhow::Context;
 use xroce_fabric::scenario::tree::{Node, Result, Table, number, truth};
-use xroce_fabric::scenario::{Source, read_version};
-use xroce_nic::units::parse_time;
+use xroce_fabric::scenario::{Source, check_version};
+use xroce_nic::text::{is_command, printable};
+use xroce_nic::units::{parse_size_within, parse_time};
 use xroce_nic::wire::UsidPath;
 use xroce_nic::{Class, Nanos, Priorities, PriorityMap, Weights};
 
@@ -45,7 +46,7 @@ impl PlanSource {
             anyhow::ensure!(
                 !file.text.trim().is_empty(),
                 "{} is empty: write the switch's settings in it, or leave --plan out",
-                file.name
+                printable(&file.name)
             );
             parts.push(Node::from_file(&file.name, &file.text)?);
         }
@@ -150,14 +151,11 @@ impl Plan {
     /// The plan of a port in a SONiC configuration, overruled by the parts that the user has typed.
     fn from_sonic(file: &Source, port: Option<&str>, typed: &[Node]) -> anyhow::Result<Self> {
         let config = sonic::Config::read(file)?;
-        let mut typed_port: Option<String> = None;
-        for part in typed {
-            typed_port = part.clone().into_table("")?.get("port")?.or(typed_port);
-        }
+        let typed_port = typed.iter().rev().find_map(|part| part.get("port")?.text());
         let port = config.choose(port.or(typed_port.as_deref()))?;
         let read = |tested: Option<&Roce>| -> anyhow::Result<Self> {
             let mut parts = Vec::new();
-            for setting in port.settings(tested).context(file.name.clone())? {
+            for setting in port.settings(tested).context(printable(&file.name))? {
                 parts.push(Node::from_setting_in(&file.name, &setting)?);
             }
             parts.extend_from_slice(typed);
@@ -170,7 +168,7 @@ impl Plan {
             plan = read(Some(&roce))?;
         }
         if let Some(named) = plan.port.as_ref().and_then(|port| config.find(port)) {
-            plan.port = Some(named.name.replace(char::is_control, " "));
+            plan.port = Some(named.name.replace(is_command, " "));
             plan.is_sonic_port = true;
         }
         Ok(plan)
@@ -179,67 +177,72 @@ impl Plan {
     /// Merges parts of which each overrules those before it.
     fn from_parts(parts: Vec<Node>) -> Result<Self> {
         let mut merged = Node::from_file("the plan", "")?;
-        let mut mtus = ClassMtus::default();
-        for part in parts {
-            mtus.overlay(&mut part.clone().into_table("")?)?;
-            merged.overlay(part);
+        for part in &parts {
+            merged.overlay(part.clone());
         }
-        Self::from_table(&mut merged.into_table("")?, mtus)
+        check_version(&merged)?;
+        merged.read("", |top| {
+            let mut mtus = ClassMtus::default();
+            for part in parts {
+                top.adopt(part.read("", |part| {
+                    mtus.overlay(part);
+                    part.take_rest();
+                }));
+            }
+            Self::from_table(top, mtus)
+        })
     }
 
-    fn from_table(top: &mut Table, mtus: ClassMtus) -> Result<Self> {
-        // `mtu` has been read part by part. Asking for it makes it a known key.
+    fn from_table(top: &mut Table, mtus: ClassMtus) -> Self {
+        // These have been read. Asking for them makes them known keys.
         top.node("mtu");
-        read_version(top)?;
+        top.node("format_version");
         let plan = Self {
-            port: top.get::<String>("port")?.map(|port| port.replace(char::is_control, " ")),
+            port: top.get::<String>("port").map(|port| port.replace(is_command, " ")),
             is_sonic_port: false,
-            dscp: top.read("dscp", number(0, 63))?,
-            priority: top.read("priority", number(0, 7))?,
-            pcp: top.read("pcp", number(0, 7))?,
-            cnp_dscp: top.read("cnp_dscp", number(0, 63))?,
-            map: top.get("priority_map")?,
-            pfc: top.get("pfc")?,
+            dscp: top.read("dscp", number(0, 63)),
+            priority: top.read("priority", number(0, 7)),
+            pcp: top.read("pcp", number(0, 7)),
+            cnp_dscp: top.read("cnp_dscp", number(0, 63)),
+            map: top.get("priority_map"),
+            pfc: top.get("pfc"),
             mtus,
-            weights: top.get("weights")?,
-            max_latency: top.read("max_latency", parse_time)?,
-            ecn: Ecn::read(top)?,
-            watchdog: Watchdog::read(top)?,
+            weights: top.get("weights"),
+            max_latency: top.read("max_latency", parse_time),
+            ecn: Ecn::read(top),
+            watchdog: Watchdog::read(top),
             ecmp: top.feature("ecmp", |table| {
-                let spraying = table.read("spraying", truth)?.unwrap_or(false);
-                Ok(Ecmp { paths: table.read("paths", number(1, 64))?, spraying })
-            })?,
-            trimming: top.feature("trimming", |table| {
-                Ok(Trimming {
-                    trimmable: table.read("trimmable", number(0, 63))?,
-                    dscps: table
-                        .read("dscp", |text| list(text, |it| number(0, 63)(it)))?
-                        .unwrap_or_default(),
-                    size: table.read("size", number(62, 1024))?,
-                })
-            })?,
+                let spraying = table.read("spraying", truth).unwrap_or(false);
+                Ecmp { paths: table.read("paths", number(1, 64)), spraying }
+            }),
+            trimming: top.feature("trimming", |table| Trimming {
+                trimmable: table.read("trimmable", number(0, 63)),
+                dscps: table
+                    .read("dscp", |text| list(text, |it| number(0, 63)(it)))
+                    .unwrap_or_default(),
+                size: table.read("size", |text| parse_size_within(text, 62..=1024)),
+            }),
             usid_paths: top
-                .feature("srv6", |table| table.read("paths", |text| list(text, str::parse)))?
+                .feature("srv6", |table| table.read("paths", |text| list(text, str::parse)))
                 .flatten()
                 .unwrap_or_default(),
         };
-        top.finish()?;
-        top.require(plan.usid_paths.len() <= 256, &["srv6"], "the limit is 256 paths")?;
+        top.require(plan.usid_paths.len() <= 256, &["srv6"], "the limit is 256 paths");
         let mapped = plan.map.as_ref().zip(plan.dscp).filter(|(map, _)| map.table().len() == 64);
         let mapped = mapped.map(|(map, dscp)| usize::from(map.table()[usize::from(dscp)]));
         if let Some((mapped, given)) = mapped.zip(plan.priority) {
             let problem = format!(
                 "the priority map puts that DSCP in priority {mapped}, not {given}: change one"
             );
-            top.require(mapped == given, &["priority"], problem)?;
+            top.require(mapped == given, &["priority"], problem);
         }
         if let Some((priority, pfc)) = plan.priority.or(mapped).zip(plan.pfc) {
             let problem = format!(
                 "RoCE would have priority {priority}, and pfc is {pfc}: give a lossless DSCP"
             );
-            top.require(pfc.is_empty() || pfc.has(priority), &["priority", "dscp"], problem)?;
+            top.require(pfc.is_empty() || pfc.has(priority), &["priority", "dscp"], problem);
         }
-        Ok(plan)
+        plan
     }
 
     /// Whether it says which priority RoCE has, and so what a switch must advertise.

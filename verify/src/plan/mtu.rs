@@ -1,6 +1,7 @@
 //! The key `mtu`: one IP MTU for all classes, or one for each priority.
 
-use xroce_fabric::scenario::tree::{Result, Table, number};
+use xroce_fabric::scenario::tree::Table;
+use xroce_nic::units::parse_size_within;
 
 /// The key of each priority in the table `mtu`.
 const PRIORITY_KEYS: [&str; 8] = ["0", "1", "2", "3", "4", "5", "6", "7"];
@@ -24,18 +25,18 @@ impl ClassMtus {
 
     /// Takes in the key `mtu` of one part of a plan. A number replaces all that earlier parts have
     /// said, and a table only what it names.
-    pub fn overlay(&mut self, top: &mut Table) -> Result<()> {
-        let Ok(table) = top.table("mtu") else {
-            let default = top.read("mtu", number(MIN_MTU, MAX_MTU))?;
-            *self = Self { default, ..Self::default() };
-            return Ok(());
-        };
-        let Some(mut table) = table else { return Ok(()) };
-        self.default = table.read("default", number(MIN_MTU, MAX_MTU))?.or(self.default);
-        for (key, mtu) in PRIORITY_KEYS.into_iter().zip(&mut self.by_priority) {
-            *mtu = table.read(key, number(MIN_MTU, MAX_MTU))?.or(*mtu);
+    pub fn overlay(&mut self, top: &mut Table) {
+        let size = |text: &str| parse_size_within(text, MIN_MTU..=MAX_MTU);
+        if top.node("mtu").is_some_and(|mtu| mtu.text().is_some()) {
+            *self = Self { default: top.read("mtu", size), ..Self::default() };
+            return;
         }
-        table.finish()
+        top.table("mtu", |table| {
+            self.default = table.read("default", size).or(self.default);
+            for (key, mtu) in PRIORITY_KEYS.into_iter().zip(&mut self.by_priority) {
+                *mtu = table.read(key, size).or(*mtu);
+            }
+        });
     }
 
     /// Its lines in a plan file.

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use xroce_fabric::scenario::tree::{Result, Table, word};
+use xroce_fabric::scenario::tree::{Table, word};
 use xroce_nic::units::{parse_time, show_time};
 use xroce_nic::{Nanos, Priorities};
 
@@ -38,7 +38,7 @@ pub(crate) enum Restoration {
 }
 
 impl Restoration {
-    fn parse(text: &str) -> std::result::Result<Self, String> {
+    fn parse(text: &str) -> Result<Self, String> {
         if text.eq_ignore_ascii_case("never") {
             return Ok(Self::Never);
         }
@@ -71,21 +71,19 @@ pub(crate) struct Watchdog {
 
 impl Watchdog {
     /// Reads the key `watchdog` of a plan.
-    pub(super) fn read(top: &mut Table) -> Result<Self> {
+    pub(super) fn read(top: &mut Table) -> Self {
         let is_given = top.node("watchdog").is_some();
         let actions =
             [("drop", Action::Drop), ("forward", Action::Forward), ("alert", Action::Alert)];
-        let enabled = top.feature("watchdog", |table| {
-            Ok(Self {
-                is_off: false,
-                priorities: table.get("priorities")?,
-                detection: table.read("detection", |text| timer(text, LONGEST_DETECTION))?,
-                restoration: table.read("restoration", Restoration::parse)?,
-                poll: table.read("poll", |text| timer(text, LONGEST_DETECTION))?,
-                action: table.read("action", word(actions))?,
-            })
-        })?;
-        Ok(enabled.unwrap_or(Self { is_off: is_given, ..Self::default() }))
+        let enabled = top.feature("watchdog", |table| Self {
+            is_off: false,
+            priorities: table.get("priorities"),
+            detection: table.read("detection", |text| timer(text, LONGEST_DETECTION)),
+            restoration: table.read("restoration", Restoration::parse),
+            poll: table.read("poll", |text| timer(text, LONGEST_DETECTION)),
+            action: table.read("action", word(actions)),
+        });
+        enabled.unwrap_or(Self { is_off: is_given, ..Self::default() })
     }
 
     /// Why a queue of this priority should stay paused through a storm, if it should.
@@ -116,7 +114,7 @@ impl Watchdog {
 }
 
 /// Reads a time from 1 ms to `longest`.
-fn timer(text: &str, longest: Nanos) -> std::result::Result<Nanos, String> {
+fn timer(text: &str, longest: Nanos) -> Result<Nanos, String> {
     let time = parse_time(text).map_err(|error| error.to_string())?;
     if !(MILLISECOND..=longest).contains(&time) {
         return Err(format!("use 1 ms to {}", show_time(longest)));
