@@ -18,8 +18,14 @@ const COUNTERS: [Counter; 6] = [
     Counter::TxRetransmitted,
 ];
 
-/// The time of a row, and the counts that it was made from.
-type Row = (Nanos, [Option<u64>; 8]);
+/// What a row was made from.
+#[derive(Debug)]
+struct Row {
+    time: Nanos,
+    /// The time up to which its bytes were counted.
+    counted_at: Nanos,
+    counts: [Option<u64>; 8],
+}
 
 /// Writes a row for each QP and interval. What is unavailable is left empty.
 #[derive(Debug)]
@@ -45,6 +51,19 @@ impl<W: Write> Trace<W> {
         qp: &QpStatus,
         priority: Option<&PriorityCounters>,
     ) -> io::Result<()> {
+        self.record_counted_at(time, time, flow, qp, priority)
+    }
+
+    /// Like [`record`](Self::record), for bytes that were counted up to `counted_at`. The rates go
+    /// by that, and the row still says `time`.
+    pub fn record_counted_at(
+        &mut self,
+        time: Nanos,
+        counted_at: Nanos,
+        flow: &str,
+        qp: &QpStatus,
+        priority: Option<&PriorityCounters>,
+    ) -> io::Result<()> {
         let pauses =
             priority.map_or([None; 2], |priority| [priority.rx.pause, priority.rx.pause_duration]);
         let counts = std::array::from_fn(|index| {
@@ -53,13 +72,14 @@ impl<W: Write> Trace<W> {
                 |counter| Some(qp.counters[*counter]),
             )
         });
-        let last = self.last.insert((flow.into(), qp.qpn.get()), (time, counts));
-        let Some((since, before)) = last.filter(|(since, _)| *since < time) else { return Ok(()) };
+        let last = self.last.insert((flow.into(), qp.qpn.get()), Row { time, counted_at, counts });
+        let Some(last) = last.filter(|last| last.time < time) else { return Ok(()) };
         let rises: [_; 8] =
-            std::array::from_fn(|index| Some(counts[index]?.saturating_sub(before[index]?)));
-        let rates = rises[..2]
-            .iter()
-            .map(|bytes| bytes.map(|bytes| bytes as f64 * 8.0 / (time - since) as f64));
+            std::array::from_fn(|index| Some(counts[index]?.saturating_sub(last.counts[index]?)));
+        let elapsed = counted_at.saturating_sub(last.counted_at);
+        let gbps =
+            |bytes: u64| if elapsed == 0 { 0.0 } else { bytes as f64 * 8.0 / elapsed as f64 };
+        let rates = rises[..2].iter().map(|bytes| bytes.map(gbps));
         let state = [
             qp.congestion.map(|state| state.rate.bps() / 1e9),
             qp.congestion.map(|state| state.alpha),

@@ -292,8 +292,9 @@ pub fn planes(
 ) -> Result<Vec<Path>> {
     let path = |(plane, peer): (usize, &IpAddr)| {
         let (mut config, name) = (first, device.planes()[plane].interface().name.clone());
-        let route =
-            evs.evs().iter().find(|ev| usize::from(ev.plane) == plane).and_then(|ev| ev.route);
+        let on_plane = evs.evs().iter().filter(|ev| usize::from(ev.plane) == plane);
+        // The first that is not denied, if there is one.
+        let route = on_plane.min_by_key(|ev| ev.denied).and_then(|ev| ev.route);
         (config.plane, config.destination, config.route) = (plane, *peer, route);
         if plane > 0 {
             config.source = Some(device.planes()[plane].gids().first(peer.is_ipv6())?);
