@@ -30,7 +30,7 @@ const TABLES: [&str; 9] = [
     "software_hosts",
 ];
 /// The keys, in any table, whose values name a part of the topology.
-const NAMING_KEYS: [&str; 7] = ["from", "to", "hosts", "plane", "link", "switch", "port"];
+const NAMING_KEYS: [&str; 8] = ["deny", "from", "to", "hosts", "plane", "link", "switch", "port"];
 
 /// One run's worth of a scenario.
 #[derive(Clone, Debug, PartialEq)]
@@ -109,10 +109,11 @@ impl Case {
         let overrides =
             Overrides::read(table, changes, is_switch_sound.then_some(&policy), &topology);
         let nic = table.table_or_empty("nic", |table| {
+            allow_for_layout(table);
             if !is_switch_sound {
                 table.doubt();
             }
-            settings::nic(table, &shape, &policy)
+            settings::nic(table, &topology, &policy)
         });
         let software_hosts = table.feature("software_hosts", |table| {
             allow_for_layout(table);
@@ -212,6 +213,7 @@ impl Case {
                 matches!(self.nic.routing, Routing::Ecmp | Routing::Srv6),
                 "probing needs nic.routing = \"ecmp\" or \"srv6\"".into(),
             ),
+            (self.nic.denied.is_empty(), "probing tries every link: leave out nic.deny".into()),
             (
                 interval > rtt,
                 format!("each probe is answered before the next: make interval more than {rtt} ns"),

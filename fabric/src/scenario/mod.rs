@@ -74,6 +74,7 @@ built_in!(
     "fast-cnp",
     "load-balancing",
     "pfc-storm",
+    "pfc-deadlock",
     "link-faults",
     "switch-faults",
     "sonic",

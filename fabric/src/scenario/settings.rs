@@ -1,12 +1,15 @@
 //! Reads the `[topology]`, `[switch]` and `[nic]` tables.
 
+use std::collections::BTreeSet;
+
 use xroce_nic::units::{parse_probability, parse_size, parse_size_within, parse_time};
 use xroce_nic::{Class, Congestion, MrcConfig, Mtu, Nanos, PortConfig, Priorities, Rate};
 
-use super::limits;
 use super::tree::{Table, number, truth, word};
-use crate::Shape;
+use super::{faults, limits};
 use crate::switch::{Balancing, Ecn, FastCnp, Pfc, Policy, Rewrite, Trimming, Watchdog};
+use crate::topology::Link;
+use crate::{Shape, Topology};
 
 /// A time that is more than 0.
 pub fn span(text: &str) -> Result<Nanos, String> {
@@ -282,7 +285,15 @@ pub(crate) struct Nic {
     /// By default, each type of QP's own.
     pub congestion: Option<Congestion>,
     pub mrc: MrcConfig,
+    /// Whether `[nic.mrc]` gives `mpr`.
+    #[allow(dead_code)]
+    pub sets_mpr: bool,
+    /// Whether `[nic.mrc]` gives `max_wimm`.
+    #[allow(dead_code)]
+    pub sets_max_wimm: bool,
     pub routing: Routing,
+    /// The links that no host sends over.
+    pub denied: BTreeSet<Link>,
     /// Under SRv6: whether packets have an SRH, and whether the last leaf takes the outer header off.
     pub srh: bool,
     pub decapsulate: bool,
@@ -296,8 +307,18 @@ pub(crate) struct Nic {
     pub receive_rate: Option<Rate>,
 }
 
+/// Reads a list of links, each named as in a fault.
+fn denied_links(text: &str, topology: &Topology) -> Result<BTreeSet<Link>, String> {
+    let mut denied = BTreeSet::new();
+    for name in text.split(',').filter(|name| !name.trim().is_empty()) {
+        denied.extend(faults::links(name, topology)?);
+    }
+    Ok(denied)
+}
+
 /// A NIC's priorities are the switch's, unless they are given.
-pub fn nic(table: &mut Table, shape: &Shape, policy: &Policy) -> Nic {
+pub fn nic(table: &mut Table, topology: &Topology, policy: &Policy) -> Nic {
+    let shape = &topology.shape;
     let mut port = PortConfig::default();
     (port.rate, port.qos) = (shape.rate, policy.qos.clone());
     table.set("priority_map", &mut port.qos.map, str::parse);
@@ -310,6 +331,7 @@ pub fn nic(table: &mut Table, shape: &Shape, policy: &Policy) -> Nic {
         (mrc.trimming, mrc.trimmed_dscp, mrc.last_hop_dscp) =
             (true, trimming.dscp, trimming.last_hop_dscp);
     }
+    let mrc_keys = table.node_or_empty("mrc");
     table.table("mrc", |table| table.each(|name, value| mrc.set_named(name, value)));
     let structured = policy.balancing == Balancing::Structured;
     let routing = table.read(
@@ -325,6 +347,9 @@ pub fn nic(table: &mut Table, shape: &Shape, policy: &Policy) -> Nic {
         port,
         congestion: table.get("cc"),
         mrc,
+        sets_mpr: mrc_keys.get("mpr").is_some(),
+        sets_max_wimm: mrc_keys.get("max_wimm").is_some(),
+        denied: table.read("deny", |text| denied_links(text, topology)).unwrap_or_default(),
         routing: routing.unwrap_or(if structured { Routing::Structured } else { Routing::Ecmp }),
         srh: table.read("srh", truth).unwrap_or(false),
         decapsulate: table.read("decapsulate", truth).unwrap_or(false),
@@ -339,6 +364,12 @@ pub fn nic(table: &mut Table, shape: &Shape, policy: &Policy) -> Nic {
         structured || nic.routing != Routing::Structured,
         &["routing"],
         "switches must read structured EVs: set switch.load_balancing = \"structured\"",
+    );
+    table.require(
+        nic.denied.is_empty() || nic.routing != Routing::Ecmp,
+        &["deny", "routing"],
+        "only a host that chooses its paths can keep off a link: set nic.routing to srv6, \
+         srv6-planned or structured",
     );
     let [leaves, spines] = policy.ev_fields.map(u32::from);
     let fits = shape.spines <= 1 << leaves && shape.cores <= shape.spines << spines;
