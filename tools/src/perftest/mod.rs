@@ -7,6 +7,7 @@
 //!   of it.
 //! - With `--threads`, `spread` deals out the QPs, `crew` runs them, and `team` adds them up again.
 
+mod affinity;
 mod crew;
 mod devices;
 mod diagnosis;
@@ -25,13 +26,12 @@ mod setup;
 mod spread;
 mod team;
 mod traffic;
-mod unsupported;
 mod workload;
 
 use std::fmt;
 
 use anyhow::Result;
-use clap::{ArgMatches, Args, Command, FromArgMatches};
+use clap::{ArgMatches, Command, FromArgMatches};
 
 use crate::console::{self, Console};
 use flags::Flags;
@@ -76,6 +76,11 @@ impl Test {
         Self::ALL.into_iter().find(|test| test.to_string() == name)
     }
 
+    /// The messages on each QP without `-n`.
+    fn default_iterations(self) -> u64 {
+        if self.verb == Verb::Write && !self.latency { 5000 } else { 1000 }
+    }
+
     pub fn command(self) -> Command {
         let operation = match self.verb {
             Verb::Write => "RDMA WRITE",
@@ -84,18 +89,16 @@ impl Test {
             Verb::Atomic => "Atomic",
         };
         let measure = if self.latency { "latency" } else { "bandwidth" };
-        Flags::augment_args(Command::new(self.to_string()))
+        flags::add_flags(Command::new(self.to_string()), self)
             .about(format!("{operation} {measure}, as ib_{self}"))
+            .long_about(None)
             .alias(format!("ib_{self}"))
-            .args(unsupported::arguments())
-            // As with getopt: options may be abbreviated, and the last one given wins.
-            .infer_long_args(true)
-            .args_override_self(true)
     }
 
     pub fn settings(self, matches: &ArgMatches) -> Result<Settings> {
-        unsupported::refuse(matches)?;
-        Ok(Settings::new(self, Flags::from_arg_matches(matches)?)?)
+        let mut flags = Flags::from_arg_matches(matches)?;
+        let warnings = flags.fit(self, matches)?;
+        Ok(Settings::new(self, flags, warnings)?)
     }
 
     /// The settings for flags that are separated by spaces.
@@ -122,6 +125,7 @@ pub fn run(settings: Settings, console: Console) -> Result<()> {
     console::interrupted();
     settings.warnings().iter().for_each(|warning| console.warn(warning));
     let mut report = Report::new(&settings, console)?;
-    let outcome = session::run(settings, &mut report);
+    let outcome =
+        affinity::confine(&settings.flags).and_then(|()| session::run(settings, &mut report));
     report.finish(outcome)
 }

@@ -26,7 +26,7 @@ use super::driver::Driver;
 use super::flows::Series;
 use super::session::Party;
 use super::settings::{Length, Settings};
-use super::setup::Agreement;
+use super::setup::{Agreement, Peer};
 use crate::console::{Console, FORMAT_VERSION};
 use banner::Banner;
 use limits::Limits;
@@ -35,6 +35,15 @@ use wire::WireLosses;
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------";
+
+/// A message's size for a note. `64 KiB` keeps a search for the row of 65536 from finding it.
+pub fn show_message_size(bytes: u64) -> String {
+    match bytes.trailing_zeros() {
+        20.. => format!("{} MiB", bytes >> 20),
+        10.. => format!("{} KiB", bytes >> 10),
+        _ => format!("{bytes} bytes"),
+    }
+}
 
 /// What is known only when the test has ended.
 pub struct Ending {
@@ -62,6 +71,7 @@ pub struct Report {
     file: Option<PathBuf>,
     /// The ends have connected.
     begun: bool,
+    has_perftest_peer: bool,
     rows: usize,
     cpu: Option<CpuTimes>,
     limits: Limits,
@@ -88,6 +98,7 @@ impl Report {
             "qps": [],
             "results": [],
             "counters": null,
+            "diagnoses": [],
         });
         let (layout, settings) = (Layout::new(settings), settings.clone());
         Ok(Self {
@@ -97,6 +108,7 @@ impl Report {
             document,
             file,
             begun: false,
+            has_perftest_peer: false,
             rows: 0,
             cpu: None,
             limits: Limits::default(),
@@ -124,7 +136,10 @@ impl Report {
             self.print(format_args!("{RULE}\n{}\n{RULE}", banner.settings))?;
             (self.document["test_info"], self.settings) =
                 (banner.info.into(), party.settings.clone());
+            // The client's -D may have changed the columns.
+            self.layout = Layout::new(&self.settings);
         }
+        self.has_perftest_peer |= matches!(agreement.peer, Peer::Perftest { .. });
         self.settings.flags.verify_data |= party.settings.flags.verify_data;
         self.print(format_args!("{}\n{RULE}", banner.addresses))?;
         self.document["qps"]
@@ -132,6 +147,22 @@ impl Report {
             .into_iter()
             .for_each(|qps| qps.extend_from_slice(&banner.qps));
         self.save()
+    }
+
+    /// Says why a run has failed or fallen short, on stderr and in the document.
+    #[allow(dead_code)]
+    pub fn diagnose(&mut self, kind: &str, text: &str) {
+        if self.begun {
+            self.console.note(text);
+        }
+        self.record_diagnosis(kind, text);
+    }
+
+    /// Like [`diagnose`](Self::diagnose), but only in the document.
+    pub fn record_diagnosis(&mut self, kind: &str, text: &str) {
+        if let Some(diagnoses) = self.document["diagnoses"].as_array_mut() {
+            diagnoses.push(json!({ "kind": kind, "text": text }));
+        }
     }
 
     /// Notes that a row's traffic begins.
@@ -176,11 +207,14 @@ impl Report {
         if let Some((posted, landed)) =
             row.delivery.filter(|(posted, landed)| (1..*posted).contains(landed))
         {
-            self.console.warn(format_args!(
-                "{} of {posted} messages of {} bytes were lost. A sender's rate counts them all",
-                posted - landed,
-                row.size()
-            ));
+            let at = match self.settings.flags.all {
+                true => format!(" at {}", show_message_size(row.size())),
+                false => String::new(),
+            };
+            let caveat =
+                if self.has_perftest_peer { ". A sender's rate counts them all" } else { "" };
+            let lost = posted - landed;
+            self.console.warn(format_args!("{lost} of {posted} messages were lost{at}{caveat}"));
         }
         // Each QP's count moves by its moderation, and all may move together.
         let step = (self.settings.qps() * self.settings.cq_moderation()) as u64;

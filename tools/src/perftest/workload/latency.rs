@@ -5,7 +5,7 @@
 use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
-use xroce_nic::{Engine, Nanos};
+use xroce_nic::{Engine, NEVER, Nanos};
 
 use super::inbox::Inbox;
 use super::meter::Meter;
@@ -95,6 +95,8 @@ pub struct PingPong<'a> {
     completed: u64,
     arrived: u64,
     last_post: Nanos,
+    /// When the `--latency_gap` before the next message ends, once it has begun.
+    gap_ends: Option<Nanos>,
     meter: Meter,
     samples: Samples,
 }
@@ -106,13 +108,8 @@ impl<'a> PingPong<'a> {
         size: usize,
         inbox: Inbox<'a>,
     ) -> Self {
-        let listed = match settings.length {
-            Length::Messages(count) if settings.flags.sorted || settings.flags.unsorted => {
-                Some(count as usize)
-            }
-            _ => None,
-        };
-        let (meter, samples) = (Meter::new(settings.length), Samples::new(listed));
+        let meter = Meter::new(settings.length);
+        let samples = Samples::new(settings.listed_samples());
         Self {
             settings,
             endpoint,
@@ -122,6 +119,7 @@ impl<'a> PingPong<'a> {
             completed: 0,
             arrived: 0,
             last_post: 0,
+            gap_ends: None,
             meter,
             samples,
         }
@@ -183,10 +181,16 @@ impl Workload for PingPong<'_> {
                 .into(),
             false => self.inbox.take_writes(engine)?,
         };
-        if self.has_more(now) && self.has_turn() {
+        let gap = self.settings.flags.latency_gap;
+        if self.has_more(now) && self.has_turn() && *self.gap_ends.get_or_insert(now + gap) <= now {
+            self.gap_ends = None;
             self.post(now, engine)?;
         }
         Ok(())
+    }
+
+    fn deadline(&self) -> Nanos {
+        self.gap_ends.unwrap_or(NEVER)
     }
 
     fn state(&self, now: Nanos) -> State {
@@ -195,6 +199,7 @@ impl Workload for PingPong<'_> {
             (true, true) => State::Done,
             (true, false) => State::Draining,
             (false, true) if answered && !self.has_more(now) => State::Done,
+            (false, _) if self.gap_ends.is_some() => State::Pausing,
             (false, _) => State::Sending,
         }
     }

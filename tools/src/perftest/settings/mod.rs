@@ -1,8 +1,12 @@
 //! The flags, checked against each other, with perftest's defaults filled in.
 
+mod rules;
+
+use std::ops::RangeInclusive;
+
 use xroce_nic::{Congestion, Flow, MrcConfig, Mtu, Nanos, QpType, Qpn};
 
-use super::flags::{Atomic, Ecn, Flags, Output, RateUnit};
+use super::flags::{Atomic, Ecn, Flags, RateUnit};
 use super::{Test, Verb};
 use crate::console::Usage;
 use crate::routing::Routing;
@@ -11,6 +15,8 @@ pub const SECOND: Nanos = 1_000_000_000;
 pub const MEBIBYTE: f64 = (1 << 20) as f64;
 /// The largest message of `-a`.
 const ALL_UP_TO: usize = 1 << 23;
+/// What `-n` may be.
+pub const ITERATIONS: RangeInclusive<u64> = 5..=1 << 40;
 /// Listing more latency samples than this would take too much memory.
 const MAX_LISTED: u64 = 10_000_000;
 
@@ -25,6 +31,20 @@ pub enum Length {
     Endless { period: Nanos },
 }
 
+impl Length {
+    fn of(test: Test, flags: &Flags) -> Self {
+        let seconds = |count: u32| Nanos::from(count) * SECOND;
+        match (flags.infinite, flags.duration) {
+            (true, period) => Self::Endless { period: seconds(period.unwrap_or(5)) },
+            (_, Some(total)) => Self::Timed {
+                total: seconds(total),
+                margin: seconds(flags.margin.unwrap_or(total / 4)),
+            },
+            _ => Self::Messages(flags.iters.unwrap_or(test.default_iterations())),
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub test: Test,
@@ -37,29 +57,16 @@ pub struct Settings {
     /// The TOS byte, if the user gave any part of it.
     pub tclass: Option<u8>,
     pub routing: Routing,
+    /// What reading the flags had to warn of.
+    flag_warnings: Vec<String>,
 }
 
 impl Settings {
-    pub fn new(test: Test, mut flags: Flags) -> Result<Self, Usage> {
+    pub fn new(test: Test, flags: Flags, flag_warnings: Vec<String>) -> Result<Self, Usage> {
         let sprays = flags.connection == QpType::Mrc;
-        // Bytes land in any order, so the last one does not show that a message is there.
-        flags.write_with_imm |= sprays && test.latency && test.verb == Verb::Write;
-        flags.tclass = flags.tclass.or(flags.tos);
         let planes = flags.device.as_ref().map_or(1, |list| list.split(',').count());
         let routing =
             Routing::new(&flags.routing, if sprays { &flags.source_ports } else { &[] }, planes)?;
-        let seconds = |count: u32| Nanos::from(count) * SECOND;
-        let length = match (flags.infinite, flags.duration) {
-            (true, period) => Length::Endless { period: seconds(period.unwrap_or(5)) },
-            (_, Some(total)) => Length::Timed {
-                total: seconds(total),
-                margin: seconds(flags.margin.unwrap_or(total / 4)),
-            },
-            _ if test.verb == Verb::Write && !test.latency => {
-                Length::Messages(flags.iters.unwrap_or(5000))
-            }
-            _ => Length::Messages(flags.iters.unwrap_or(1000)),
-        };
         let size = match (flags.all, flags.size) {
             (true, _) => ALL_UP_TO,
             (_, Some(size)) => size,
@@ -67,213 +74,58 @@ impl Settings {
             _ if test.latency => 2,
             _ => 65536,
         };
-        let capped = |depth: usize| match length {
-            Length::Messages(count) => depth.min(count as usize),
-            _ => depth,
-        };
-        let tx_depth = capped(flags.tx_depth.unwrap_or(if test.latency { 1 } else { 128 }));
         let parts = (flags.dscp.is_some() || flags.ecn.is_some())
             .then(|| flags.dscp.unwrap_or(0) << 2 | flags.ecn.unwrap_or(Ecn::Ect0) as u8);
-        let (rx_depth, tclass) = (capped(flags.rx_depth), flags.tclass.or(parts));
-        let settings = Self { test, flags, length, size, tx_depth, rx_depth, tclass, routing };
-        settings.check().map_err(Usage)?;
+        let mut settings = Self {
+            test,
+            length: Length::of(test, &flags),
+            size,
+            tx_depth: 0,
+            rx_depth: 0,
+            tclass: flags.tclass.or(parts),
+            flags,
+            routing,
+            flag_warnings,
+        };
+        settings.follow_length()?;
         Ok(settings)
     }
 
-    fn check(&self) -> Result<(), String> {
-        let (Test { verb, latency }, flags) = (self.test, &self.flags);
-        let bandwidth_only = [
-            ("-q", flags.qps > 1),
-            ("--threads", flags.threads > 1),
-            ("-b", flags.bidirectional),
-            ("--clients", flags.clients > 1),
-            ("-l", flags.post_list > 1),
-            ("-w", flags.min_bandwidth.is_some()),
-            ("-y", flags.min_message_rate.is_some()),
-            ("--run_infinitely", flags.infinite),
-            ("--rate_limit", flags.rate_limit.is_some()),
-            ("--output for a rate", flags.output.is_some_and(|what| what != Output::Latency)),
-        ];
-        let latency_only = [
-            ("-H", flags.sorted),
-            ("-U", flags.unsorted),
-            ("-C", flags.cycles),
-            ("--output latency", flags.output == Some(Output::Latency)),
-        ];
-        let (misplaced, home) =
-            if latency { (&bandwidth_only[..], "_bw") } else { (&latency_only[..], "_lat") };
-        if let Some((flag, _)) = misplaced.iter().find(|(_, given)| *given) {
-            return Err(format!("{flag} is for the {home} tools: leave it out of {}", self.test));
+    /// Takes a client's `-n`, `-D` and `-f`, unless this end was given `-n` or `-D` itself.
+    #[allow(dead_code)]
+    pub fn take_length(
+        &mut self,
+        iters: Option<u64>,
+        duration: Option<u32>,
+        margin: Option<u32>,
+    ) -> Result<(), Usage> {
+        let flags = &mut self.flags;
+        if flags.iters.is_some() || flags.duration.is_some() {
+            return Ok(());
         }
-
-        let mrc_only =
-            self.routing.mrc_flag().or((self.planes() > 1).then_some("-d with several interfaces"));
-        let mrc_only = mrc_only.or((flags.cc == Some(Congestion::Nscc)).then_some("--cc nscc"));
-        if let Some(flag) = mrc_only.filter(|_| !self.sprays()) {
-            return Err(format!("{flag} is for MRC: give -c MRC too, or leave it out"));
+        if iters.is_some_and(|count| !ITERATIONS.contains(&count)) || duration == Some(0) {
+            return Err(Usage("the client's -n or -D is out of range".into()));
         }
-
-        if self.sprays() {
-            let mrc = self.mrc().map_err(|error| error.to_string())?;
-            mrc.check_classes(self.tclass.unwrap_or(0) >> 2).map_err(|error| error.to_string())?;
-        }
-
-        let fetches = matches!(verb, Verb::Read | Verb::Atomic);
-        let timed = matches!(self.length, Length::Timed { .. });
-        let listable = matches!(self.length, Length::Messages(..=MAX_LISTED));
-        let no_window =
-            matches!(self.length, Length::Timed { total, margin } if 2 * margin >= total);
-        let rules = [
-            (
-                flags.tos.is_some() && !flags.rdma_cm,
-                "-T is for the connection manager: give -R too, or use --tclass",
-            ),
-            (
-                flags.rdma_cm && !matches!(flags.connection, QpType::Rc | QpType::Ud),
-                "the connection manager connects only RC and UD: use -z in place of -R",
-            ),
-            (
-                self.uses_cm() && flags.clients > 1,
-                "--clients needs the handshake over TCP: leave out -R and -z",
-            ),
-            (
-                self.sprays() && verb != Verb::Write,
-                "MRC has only WRITE, whose packets each say where they go and so may land in any order. It has no SEND, READ or atomics: use write_bw or write_lat, or -c RC",
-            ),
-            (
-                self.sprays() && flags.qp_timeout > 24,
-                "on MRC the limit for -u is 24, which is 17 s",
-            ),
-            (
-                self.sprays() && !flags.flow_labels.is_empty(),
-                "on MRC each packet has its own flow label: give the EVs with --udp-sport or --profile",
-            ),
-            (
-                self.sprays() && flags.ack_dscp.or(flags.ack_pcp).is_some(),
-                "MRC's ACKs travel with its SACKs: use --mrc control_dscp=N,control_pcp=N",
-            ),
-            (
-                self.routing.chooses()
-                    && !self.sprays()
-                    && !(flags.flow_labels.is_empty() && flags.source_ports.is_empty()),
-                "a QP's path gives its entropy: leave out --flow_label and --udp-sport",
-            ),
-            (
-                flags.connection == QpType::Ud && verb != Verb::Send,
-                "UD can only SEND: use send_bw or send_lat, or -c RC",
-            ),
-            (flags.connection == QpType::Uc && fetches, "UC has no READ and no atomics: use -c RC"),
-            (
-                verb == Verb::Atomic && self.size != 8,
-                "an atomic is always 8 bytes: leave out -s and -a",
-            ),
-            (
-                verb != Verb::Atomic && flags.atomic.is_some(),
-                "-A is for atomic_bw and atomic_lat: leave it out",
-            ),
-            (
-                verb != Verb::Write && flags.write_with_imm,
-                "--write_with_imm is for write_bw and write_lat: leave it out",
-            ),
-            (fetches && flags.inline > 0, "READs and atomics carry no inline data: leave out -I"),
-            (
-                flags.use_srq && !self.uses_receives(),
-                "--use-srq needs receives: use a send tool or --write_with_imm",
-            ),
-            (
-                flags.all && (timed || flags.infinite),
-                "-a runs a count of messages for each size: use -n, or one size with -s",
-            ),
-            (
-                flags.clients > 1 && self.is_client(),
-                "--clients is for the server: leave it out here",
-            ),
-            (
-                flags.clients > 1 && flags.all,
-                "--clients compares flows at one size: use -s, not -a",
-            ),
-            (
-                flags.connection == QpType::Ud && flags.cc == Some(Congestion::Dcqcn),
-                "a CNP cannot find a UD sender: use -c RC or -c UC, or leave out --cc",
-            ),
-            (
-                self.threads() > self.qps() * self.clients(),
-                "a QP runs on one thread, so --threads needs as many QPs: raise -q at both ends",
-            ),
-            (
-                self.qps() * self.clients() > self.threads() * xroce_nic::MAX_QPS,
-                "a thread has up to 65519 QPs: lower -q or --clients, or raise --threads",
-            ),
-            (
-                flags.threads > 1 && flags.rdma_cm,
-                "-R connects the QPs of one thread: use -z with --threads",
-            ),
-            (
-                flags.threads > 1 && flags.pcap.is_some(),
-                "--pcap records one thread: leave out --threads",
-            ),
-            (flags.margin.is_some() && !timed, "-f is the margin of a timed run: give -D too"),
-            (no_window, "-f leaves nothing to measure: it must be less than half of -D"),
-            (
-                flags.cpu_util && flags.duration.is_none() && !flags.infinite,
-                "--cpu_util needs a timed run: give -D too",
-            ),
-            (
-                flags.report_both && !flags.bidirectional,
-                "--report-both needs two directions: give -b too",
-            ),
-            (
-                flags.post_list > self.tx_depth,
-                "-l posts more at once than may be outstanding: raise -t and -n, or lower -l",
-            ),
-            (
-                (flags.sorted || flags.unsorted) && !listable,
-                "-H and -U list up to 10000000 samples: give -n with no more than that, and no -D",
-            ),
-            (
-                flags.cycles && !cfg!(target_arch = "x86_64"),
-                "-C needs x86-64's cycle counter: leave it out",
-            ),
-        ];
-        rules
-            .iter()
-            .find(|(broken, _)| *broken)
-            .map_or(Ok(()), |(_, message)| Err((*message).into()))
+        flags.iters = iters;
+        flags.duration = duration;
+        flags.margin = flags.margin.or(margin);
+        self.length = Length::of(self.test, flags);
+        self.follow_length()
     }
 
-    /// What is allowed, but may not be what the user meant.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        if let Some(tclass) = self.flags.tclass.filter(|tclass| tclass & 3 == 3) {
-            let meant = match tclass {
-                ..64 => format!("For DSCP {tclass} with ECT(0), use --tclass {}", tclass * 4 + 2),
-                _ => format!("For the same DSCP with ECT(0), use --tclass {}", tclass - 1),
-            };
-            warnings.push(format!(
-                "--tclass {tclass} is DSCP {} with ECN 3, which means \"already CE\": every packet \
-                 claims to have met congestion. {meant}",
-                tclass >> 2
-            ));
-        }
-        if let Some(tclass) = self
-            .flags
-            .tclass
-            .filter(|tclass| tclass & 3 == 0 && self.congestion() != Congestion::None)
-        {
-            warnings.push(format!("--tclass {tclass} is Not-ECT, so no switch can mark it for congestion control. For ECT(0), use --tclass {}", tclass + 2));
-        }
-        let tuned = self.flags.dcqcn.iter().any(|list| list.to_lowercase().contains("rpg_"));
-        if tuned && self.congestion() != Congestion::Dcqcn {
-            warnings
-                .push("the rpg_ parameters of --dcqcn have no effect without --cc dcqcn".into());
-        }
-        if self.flags.iters.is_some() && !matches!(self.length, Length::Messages(_)) {
-            warnings.push("-n has no effect on a timed run".into());
-        }
-        if self.flags.all && self.flags.size.is_some() {
-            warnings.push("-s has no effect with -a".into());
-        }
-        warnings
+    /// Derives what depends on the length, and checks the whole.
+    fn follow_length(&mut self) -> Result<(), Usage> {
+        let flags = &mut self.flags;
+        let most = match self.length {
+            Length::Messages(count) => count as usize,
+            _ => usize::MAX,
+        };
+        let tx_depth = flags.tx_depth.unwrap_or(if self.test.latency { 1 } else { 128 });
+        // A list is posted only when all of it has room.
+        self.tx_depth = tx_depth.min(most).max(flags.post_list);
+        self.rx_depth = flags.rx_depth.min(most);
+        flags.cpu_util = flags.wants_cpu_util && !matches!(self.length, Length::Messages(_));
+        self.check().map_err(Usage)
     }
 
     /// Fits the size to UD's one packet. Returns a warning if that overrules the user.
@@ -331,7 +183,8 @@ impl Settings {
         config.sack_threshold = 1 << 16;
         let mut config = self.routing.mrc(config)?;
         // A WRITE with immediate that finds no receive is fatal.
-        config.max_wimm = config.max_wimm.min(self.receives_per_qp().min(u16::MAX.into()) as u16);
+        let always_posted = self.receives_per_qp() - (self.receive_list() - 1);
+        config.max_wimm = config.max_wimm.min(always_posted.min(u16::MAX.into()) as u16);
         Ok(config)
     }
 
@@ -339,6 +192,23 @@ impl Settings {
     pub fn receives_per_qp(&self) -> usize {
         let shared = if self.flags.use_srq { self.qps() } else { 1 };
         self.rx_depth.min(xroce_nic::limits::MAX_DEPTH / shared)
+    }
+
+    /// How many used receives are posted again at once.
+    pub fn receive_list(&self) -> usize {
+        // A shared queue whose messages are checked has no receive to spare.
+        let has_spares = !(self.flags.use_srq && self.flags.verify_data);
+        if has_spares { self.flags.recv_post_list.min(self.receives_per_qp()) } else { 1 }
+    }
+
+    /// How many latency samples `-H` and `-U` list, if they list any.
+    pub fn listed_samples(&self) -> Option<usize> {
+        match self.length {
+            Length::Messages(count @ ..=MAX_LISTED) if self.flags.sorted || self.flags.unsorted => {
+                Some(count as usize)
+            }
+            _ => None,
+        }
     }
 
     /// The messages of a QP that each have a place of their own to land. MRC's overlap in time, so
@@ -415,7 +285,8 @@ impl Settings {
             return 1;
         }
         // A timed run sees only what is signalled, and with many QPs that would come in jumps.
-        let counted = matches!(self.length, Length::Messages(_));
+        // A rate limit watches the completions too.
+        let counted = matches!(self.length, Length::Messages(_)) && self.flags.rate_limit.is_none();
         let default = if !counted || (self.size > 8192 && !self.flags.all) { 1 } else { 100 };
         self.flags.cq_mod.unwrap_or(default).min(self.tx_depth)
     }
@@ -452,11 +323,13 @@ impl Settings {
         let switch = |on: bool| if on { "on" } else { "off" }.to_owned();
         let (count, duration, margin) = match self.length {
             Length::Messages(count) => (Some(count), None, None),
-            Length::Timed { total, margin } => (None, Some(total / SECOND), Some(margin / SECOND)),
+            Length::Timed { total, .. } => (None, Some(total / SECOND), flags.margin),
             Length::Endless { .. } => (None, None, None),
         };
         let number =
             |value: Option<u64>| value.map_or("not used".into(), |value| value.to_string());
+        // A margin that merely follows from -D is no difference of its own.
+        let margin = margin.filter(|margin| Some(u64::from(*margin)) != duration.map(|it| it / 4));
         vec![
             ("the tool", self.test.to_string()),
             ("-c", flags.connection.to_string()),
@@ -465,13 +338,14 @@ impl Settings {
             ("-s", if flags.all { "all (-a)".into() } else { self.size.to_string() }),
             ("--run_infinitely", switch(flags.infinite)),
             ("-D", number(duration)),
-            ("-f", number(margin)),
+            ("-f (--margin)", margin.map_or("the default".into(), |margin| margin.to_string())),
             ("-n", number(count)),
             ("-q", flags.qps.to_string()),
             ("-b", switch(flags.bidirectional)),
             ("-R", switch(flags.rdma_cm)),
             ("--reversed", switch(flags.reversed)),
             ("--write_with_imm", switch(flags.write_with_imm)),
+            ("--send_with_imm", switch(flags.send_with_imm)),
             ("-A", self.atomic().name().into()),
         ]
     }
@@ -538,7 +412,6 @@ mod tests {
             ("send_bw -H", "-H is for the _lat tools"),
             ("send_bw -a -D 2", "-a runs a count"),
             ("send_bw -D 4 -f 2", "less than half"),
-            ("send_bw -m 1500", "256, 512, 1024, 2048 or 4096"),
             ("send_bw --cc nscc", "--cc nscc is for MRC"),
             ("send_bw --dcqcn rpg_gd=99", "rpg_gd takes a number from 10 to 20"),
             ("send_bw --link-rate 100", "needs a unit"),
@@ -546,7 +419,7 @@ mod tests {
             ("send_bw --threads 2", "raise -q at both ends"),
             ("send_bw -q 2 --threads 2 -R", "use -z with --threads"),
             ("send_bw --cpus 3-1", "such as 2,3 or 8-11"),
-            ("send_bw -s 3G", "from 1 to 2G"),
+            ("send_bw -s 3G", "limit of 2147483648 bytes"),
             ("atomic_bw -s 16", "always 8 bytes"),
         ] {
             let error = settings(line).unwrap_err().to_string();
