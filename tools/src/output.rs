@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use xroce_nic::host::files::{self, Readers};
+use xroce_nic::text::printable;
 
 use crate::console::{self, Console};
 
@@ -46,14 +47,15 @@ impl OutputFile {
                 .is_err_and(|error| error.raw_os_error() == Some(nix::libc::ENXIO))
         {
             if !std::mem::replace(&mut said, true) {
-                console.note(format_args!("Waiting for a reader of {}", path.display()));
+                console.note(format_args!("Waiting for a reader of {}", printable(path.display())));
             }
             ensure!(!console::interrupted(), "interrupted");
             std::thread::sleep(Duration::from_millis(50));
         }
         let file = files::open(path, readers, 0);
         Ok(Self {
-            file: file.with_context(|| format!("cannot write {what} {}", path.display()))?,
+            file: file
+                .with_context(|| format!("cannot write {what} {}", printable(path.display())))?,
             what,
             path: path.into(),
         })
@@ -61,13 +63,14 @@ impl OutputFile {
 
     /// Makes `bytes` all that it holds.
     pub fn replace(self, bytes: &[u8]) -> Result<()> {
-        let problem = format!("cannot write {} {}", self.what, self.path.display());
+        let problem = format!("cannot write {} {}", self.what, printable(self.path.display()));
         self.begin()?.write_all(bytes).context(problem)
     }
 
     /// Empties it, now that there is something new to write.
     pub fn begin(self) -> Result<File> {
-        files::empty(self.file)
-            .with_context(|| format!("cannot write {} {}", self.what, self.path.display()))
+        files::empty(self.file).with_context(|| {
+            format!("cannot write {} {}", self.what, printable(self.path.display()))
+        })
     }
 }

@@ -33,7 +33,7 @@ fn converse(bytes: &[u8]) -> Result<()> {
     theirs.shutdown(Shutdown::Write)?;
 
     let channel = &mut Channel::new(ours, choice & 16 > 0);
-    let version = peer::greet(channel)?;
+    let version = peer::greet(channel, settings)?;
     peer::open(channel, version.as_deref(), Mtu::MAX, settings)?;
     if channel.is_xroce() {
         let hello = Hello::new(settings, 128, Ipv4Addr::LOCALHOST.into());

@@ -10,6 +10,7 @@ use super::devices::{check_memory, open_driver};
 use super::driver::Driver;
 use super::peer::{self, Channel, Lobby};
 use super::settings::Settings;
+use super::workload::Endpoint;
 use crate::console::Console;
 use crate::output::OutputFile;
 
@@ -38,6 +39,9 @@ impl Door {
             String::new()
         };
         console.note(format_args!("Waiting for a client on TCP port {}{count}", flags.port));
+        if present == 0 {
+            say_ready(settings, console)?;
+        }
         lobby.admit(console)
     }
 
@@ -47,10 +51,21 @@ impl Door {
     }
 }
 
+/// Prints the lines for which scripts wait before they start a client, unless stdout is only for
+/// numbers or JSON.
+fn say_ready(settings: &Settings, console: Console) -> Result<()> {
+    const STARS: &str = "************************************";
+    if settings.has_table() {
+        console.result(format_args!("\n{STARS}\n* Waiting for client to connect... *\n{STARS}"))?;
+    }
+    Ok(())
+}
+
 /// Opens the device and meets the first peer.
 pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Door, Greeted)> {
     let flags = &settings.flags;
     check_memory(settings)?;
+    Endpoint::check_buffers(settings, console)?;
     let capture = flags.pcap.as_ref().map(|it| OutputFile::for_capture(it, console)).transpose()?;
     let trace =
         flags.trace.as_ref().map(|it| OutputFile::open(it, "the trace", console)).transpose()?;
@@ -67,7 +82,7 @@ pub fn meet(settings: &Settings, console: Console) -> Result<(Driver, Door, Gree
         None => door.admit(0, settings, console)?,
         Some(host) => {
             let mut channel = Channel::new(peer::connect(host, flags)?, true);
-            let version = peer::greet(&mut channel)?;
+            let version = peer::greet(&mut channel, settings)?;
             (channel, version)
         }
     };
@@ -89,13 +104,15 @@ fn meet_by_cm(settings: &Settings, console: Console) -> Result<(Driver, Greeted)
     let name = flags.device.clone().map_or_else(|| Interface::only().map(|only| only.name), Ok)?;
     let driver = open_driver(&name, settings, console)?;
     let name = &driver.device.interface().name;
-    let waiting =
-        || console.note(format_args!("Waiting for a client on RDMA CM port {}", flags.port));
+    let waiting = || {
+        console.note(format_args!("Waiting for a client on RDMA CM port {}", flags.port));
+        say_ready(settings, console)
+    };
     let mut channel = match &flags.host {
         None => peer::relay::accept(name, flags, waiting)?,
         Some(host) => peer::relay::connect(name, host, flags)?,
     };
-    let version = peer::greet(&mut channel)?;
+    let version = peer::greet(&mut channel, settings)?;
     Ok((driver, (channel, version)))
 }
 

@@ -21,6 +21,7 @@ impl Flags {
         warnings.extend(self.fit_gid_index());
         self.fit_rates(test)?;
         self.source_ip = self.source_name.as_ref().map(|name| self.look_up(name)).transpose()?;
+        self.no_enhanced_reorder = matches.contains_id("no_enhanced_reorder");
         self.cc = self.cc.or(self.congest_type);
         self.burst_size = self.burst_size.filter(|burst| *burst > 0);
         // On MRC bytes land in any order, so the last one does not show that a message is there.

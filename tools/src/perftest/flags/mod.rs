@@ -143,6 +143,9 @@ pub struct Flags {
     /// Take receives from a shared receive queue
     #[arg(long, help_heading = QUEUES)]
     pub use_srq: bool,
+    /// Whether `--no_enhanced_reorder` was given. It has no effect, but perftest's peer compares it.
+    #[arg(skip)]
+    pub no_enhanced_reorder: bool,
     /// Sleep instead of polling
     #[arg(short, long, help_heading = QUEUES)]
     pub events: bool,

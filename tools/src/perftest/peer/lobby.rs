@@ -7,9 +7,9 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use xroce_nic::link::sleep_on;
 
-use super::handshake::{GREETING, VERSION};
+use super::handshake::{GREETING, VERSION, answer_greeting};
 use super::tcp::Listener;
-use super::{Channel, GLANCE, greet};
+use super::{Channel, GLANCE};
 use crate::console::{self, Console};
 use crate::perftest::diagnosis::Stop;
 use crate::perftest::flags::Flags;
@@ -27,7 +27,7 @@ impl Lobby {
         Ok(Self { listener: Listener::open(flags)?, waiting: VecDeque::new() })
     }
 
-    /// Waits for a client that speaks perftest's handshake. Returns it with what [`greet`] says.
+    /// Waits for a client that speaks perftest's handshake. Returns it with what [`greet`](super::greet) says.
     pub fn admit(&mut self, console: Console) -> Result<(Channel, Option<String>)> {
         let ignore =
             |why: &dyn std::fmt::Display| console.warn(format_args!("ignored a connection: {why}"));
@@ -38,7 +38,7 @@ impl Lobby {
             let has_spoken = self.waiting.iter_mut().position(|(it, _)| it.is_ready(VERSION.len()));
             let is_full = self.waiting.len() > ROOM;
             if let Some((mut channel, _)) = has_spoken.and_then(|at| self.waiting.remove(at)) {
-                match greet(&mut channel) {
+                match answer_greeting(&mut channel) {
                     Ok(version) => return Ok((channel, version)),
                     Err(error) => ignore(&error),
                 }

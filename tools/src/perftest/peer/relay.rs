@@ -251,11 +251,15 @@ pub fn connect(interface: &str, host: &str, flags: &Flags) -> Result<Channel> {
 }
 
 /// Takes one client. `listening` is called when it can come.
-pub fn accept(interface: &str, flags: &Flags, listening: impl FnOnce()) -> Result<Channel> {
+pub fn accept(
+    interface: &str,
+    flags: &Flags,
+    listening: impl FnOnce() -> Result<()>,
+) -> Result<Channel> {
     let mut carrier = Carrier::open(interface)?;
     let address = flags.source_ip.unwrap_or(Ipv6Addr::UNSPECIFIED.into());
     let port = Port::listen(&mut carrier.device, PortSpace::Tcp, (address, flags.port).into())?;
-    listening();
+    listening()?;
     let id = loop {
         if let (id, CmEvent::Requested(_)) = next_event(&mut carrier.device, || Ok(()))? {
             break id;

@@ -4,8 +4,10 @@ mod banner;
 mod counters;
 mod flows;
 mod limits;
+mod out_json;
 mod paths;
 mod row;
+mod watched;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -15,6 +17,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, anyhow};
 use serde_json::{Value, json};
 use xroce_nic::host::files::{self, Readers};
+use xroce_nic::text::printable;
 use xroce_nic::{Audit, CaptureReport, Counters, PriorityCounters};
 
 pub use flows::Flow;
@@ -31,6 +34,7 @@ use crate::console::{Console, FORMAT_VERSION};
 use banner::Banner;
 use limits::Limits;
 use row::{CpuTimes, Layout};
+use watched::Watched;
 use wire::WireLosses;
 
 const RULE: &str =
@@ -75,6 +79,7 @@ pub struct Report {
     rows: usize,
     cpu: Option<CpuTimes>,
     limits: Limits,
+    watched: Watched,
     /// The first thing that went wrong without stopping the test.
     failure: Option<anyhow::Error>,
 }
@@ -87,7 +92,7 @@ impl Report {
         if let Some(path) = &file {
             // Find out now, but leave an earlier run's results until there are new ones.
             files::open(path, Readers::All, 0)
-                .with_context(|| format!("cannot write {}", path.display()))?;
+                .with_context(|| format!("cannot write {}", printable(path.display())))?;
         }
         let document = json!({
             "format_version": FORMAT_VERSION,
@@ -103,6 +108,7 @@ impl Report {
         let (layout, settings) = (Layout::new(settings), settings.clone());
         Ok(Self {
             console,
+            watched: Watched::new(&settings.flags.report_counters, console),
             settings,
             layout,
             document,
@@ -116,12 +122,8 @@ impl Report {
         })
     }
 
-    fn has_table(&self) -> bool {
-        !self.settings.flags.json && self.settings.flags.output.is_none()
-    }
-
     fn print(&self, text: impl std::fmt::Display) -> Result<()> {
-        Ok(if self.has_table() { self.console.result(text) } else { Ok(()) }?)
+        Ok(if self.settings.has_table() { self.console.result(text) } else { Ok(()) }?)
     }
 
     /// Says what is about to run with one more peer.
@@ -170,6 +172,14 @@ impl Report {
         self.cpu = self.settings.flags.cpu_util.then(CpuTimes::read).flatten();
     }
 
+    /// Takes this end's counters for `-W`: once before the traffic, and then before each row.
+    #[allow(dead_code)]
+    pub fn count(&mut self, counters: impl FnOnce() -> Counters) {
+        if !self.watched.is_empty() {
+            self.watched.read(&counters());
+        }
+    }
+
     pub fn row(&mut self, mut row: Row) -> Result<()> {
         row.cpu = self.cpu.zip(CpuTimes::read()).map(|(before, now)| now.busy_since(before));
         self.start_row();
@@ -191,10 +201,19 @@ impl Report {
         if let Some(what) = flags.output {
             self.console.result(format_args!("{:.6}", layout.number(&row, what)))?;
         }
+        let mut value = layout.json(&row);
+        if !self.watched.is_empty() {
+            let growth = self.watched.take_growth();
+            let lines = growth.iter().map(|(path, grown)| format!("\t{path}={grown}\n"));
+            if !flags.json {
+                self.console.result(lines.collect::<String>())?;
+            }
+            value["counters"] = Value::from_iter(growth);
+        }
         self.rows += 1;
         self.remark(&row);
         if let Some(results) = self.document["results"].as_array_mut() {
-            results.push(self.layout.json(&row));
+            results.push(value);
         }
         self.save()
     }
@@ -251,7 +270,7 @@ impl Report {
         if !spraying.is_empty() {
             self.document["mrc"] = spraying.iter().map(Spraying::json).collect();
         }
-        if self.begun && self.has_table() {
+        if self.begun && self.settings.has_table() {
             self.console.note(counters::table(
                 &ours,
                 theirs.as_ref(),
@@ -272,8 +291,9 @@ impl Report {
             capture.zip(self.settings.flags.pcap.as_ref())
         {
             let path = path.display().to_string();
+            let shown = printable(&path);
             self.console
-                .note(format_args!("Captured {written} frames to {path}, and missed {missed}"));
+                .note(format_args!("Captured {written} frames to {shown}, and missed {missed}"));
             if missed > 0 && error.is_none() {
                 self.console.warn("the disk could not keep up with the capture: write it to /dev/shm, or use --rate_limit");
             }
@@ -282,7 +302,7 @@ impl Report {
             self.failure = self
                 .failure
                 .take()
-                .or(error.map(|error| anyhow!("the capture {path} is incomplete: {error}")));
+                .or(error.map(|error| anyhow!("the capture {shown} is incomplete: {error}")));
         }
     }
 
@@ -292,8 +312,9 @@ impl Report {
         let (regular, empty) =
             fs::metadata(path).map_or((true, true), |file| (file.is_file(), file.len() == 0));
         if (self.begun || empty) && (regular || self.document["status"] != "running") {
-            files::write(path, format!("{:#}\n", self.document))
-                .with_context(|| format!("cannot write {}", path.display()))?;
+            let file = out_json::from_document(&self.document, &self.settings);
+            files::write(path, format!("{file:#}\n"))
+                .with_context(|| format!("cannot write {}", printable(path.display())))?;
         }
         Ok(())
     }

@@ -149,6 +149,11 @@ impl Settings {
         self.flags.host.is_some()
     }
 
+    /// Whether stdout is for people, and not only for JSON or bare numbers.
+    pub fn has_table(&self) -> bool {
+        !self.flags.json && self.flags.output.is_none()
+    }
+
     /// Whether the handshake goes over RDMA.
     pub fn uses_cm(&self) -> bool {
         self.flags.rdma_cm || self.flags.comm_rdma_cm

@@ -148,10 +148,6 @@ impl Settings {
                 "--mmap holds the buffers of one thread and one peer: leave out --threads and --clients",
             ),
             (
-                flags.payload_file.is_some() && flags.verify_data,
-                "checked data has a pattern of its own: leave out --payload_file_path",
-            ),
-            (
                 flags.cycles && !cfg!(target_arch = "x86_64"),
                 "-C needs x86-64's cycle counter: leave it out",
             ),

@@ -51,7 +51,7 @@ impl<'a> Inbox<'a> {
     #[inline]
     pub fn take_receive(&mut self, completion: &Completion, engine: &mut Engine) -> Result<bool> {
         let (index, slot) = (self.endpoint.index(completion.qpn), completion.id as usize);
-        self.endpoint.post_receive(slot, engine)?;
+        self.endpoint.replace_receive(slot, engine)?;
         let len = completion.len as usize - self.endpoint.prefix;
         if len != self.size {
             let straggler =
@@ -92,45 +92,46 @@ impl<'a> Inbox<'a> {
             return Ok(());
         }
         let at = self.endpoint.slot(slot) + self.endpoint.offset(sequence) + self.endpoint.prefix;
+        let found = &engine.memory(self.endpoint.landing_of(slot))[at..];
         // Where messages may be lost, each says by its first byte which it is.
         let shift = match self.settings.is_reliable() {
             true => self.endpoint.shift(index, sequence),
-            false => {
-                usize::from(engine.memory(&self.endpoint.landing)[at].wrapping_sub(1)) % SHIFTS
-            }
+            false => usize::from(found[0].wrapping_sub(1)) % SHIFTS,
         };
-        self.compare((index, sequence), at, &engine.memory(&self.endpoint.source)[shift..], engine)
+        self.compare(index, sequence, found, &engine.memory(&self.endpoint.source)[shift..])
     }
 
     /// Checks what READ or atomic `sequence` of QP `index` has just fetched.
     #[inline]
     pub fn take_fetched(&mut self, index: usize, sequence: u64, engine: &Engine) -> Result<()> {
-        let (endpoint, message) = (self.endpoint, (index, sequence));
+        if !self.settings.flags.verify_data {
+            return Ok(());
+        }
+        let endpoint = self.endpoint;
+        let landing = engine.memory(endpoint.landing_of(index));
         match self.settings.test.verb {
-            _ if !self.settings.flags.verify_data => Ok(()),
             Verb::Read => {
                 let expected = &engine.memory(&endpoint.source)[endpoint.shift(index, sequence)..];
-                self.compare(message, endpoint.slot(index), expected, engine)
+                self.compare(index, sequence, &landing[endpoint.slot(index)..], expected)
             }
-            Verb::Atomic => self.compare(
-                message,
-                endpoint.atomic_result(index),
-                &sequence.to_ne_bytes(),
-                engine,
-            ),
+            Verb::Atomic => {
+                let found = &landing[endpoint.atomic_result(index)..];
+                self.compare(index, sequence, found, &sequence.to_ne_bytes())
+            }
             Verb::Send | Verb::Write => Ok(()),
         }
     }
 
+    /// Checks that `found`, which starts with message `sequence` of QP `index`, starts as
+    /// `expected` does.
     fn compare(
         &mut self,
-        (index, sequence): (usize, u64),
-        at: usize,
+        index: usize,
+        sequence: u64,
+        found: &[u8],
         expected: &[u8],
-        engine: &Engine,
     ) -> Result<()> {
-        let (found, expected) =
-            (&engine.memory(&self.endpoint.landing)[at..][..self.size], &expected[..self.size]);
+        let (found, expected) = (&found[..self.size], &expected[..self.size]);
         if found != expected {
             let mut wrong = (0..self.size).filter(|&offset| found[offset] != expected[offset]);
             let first = wrong.next().unwrap_or(0);

@@ -4,23 +4,33 @@
 //! To check data, message n of a QP starts a little further into the pattern than message n - 1,
 //! so that every byte differs from the one before it, at no cost to the sender.
 
+mod buffers;
+mod payload;
+#[cfg(test)]
+mod tests;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use anyhow::Result;
-use rand::rngs::ChaCha8Rng;
-use rand::{Rng, SeedableRng};
+use rand::Rng;
 use xroce_nic::cm::UDP_QKEY;
 use xroce_nic::{
     Access, Class, Counters, CqId, Data, Engine, Gid, Mtu, Operation, Path, Psn, QpConfig, QpType,
     Qpn,
 };
-use xroce_nic::{Device, Transition, UdDestination, limits};
+use xroce_nic::{Device, PdId, Transition, UdDestination, limits};
 use xroce_nic::{ReceiveParams, Region, Remote, RemoteAddress, SendParams, SendRequest, SrqId};
 
+use crate::console::Console;
 use crate::perftest::Verb;
 use crate::perftest::flags::Atomic;
 use crate::perftest::settings::Settings;
+use buffers::Buffers;
+use payload::Payload;
+pub use payload::SHIFTS;
 
-/// How many different starts the pattern has.
-pub const SHIFTS: usize = 251;
+/// The page size that xroce announces.
+const PAGE: usize = 4096;
 /// What precedes a UD message in its buffer.
 const GRH: usize = 40;
 /// Where in a slot an atomic's result goes. The peer's atomics work on the slot's start.
@@ -59,8 +69,16 @@ pub struct Endpoint {
     pub(super) part: Part,
     pub(super) cq: CqId,
     srq: Option<SrqId>,
+    /// For each receive queue, the used receives that wait for their list to be full. Only the
+    /// thread that runs the endpoint touches them.
+    used_receives: Vec<AtomicUsize>,
+    /// How many receives make a list.
+    receive_list: usize,
+    /// The regions of all QPs, or with `--mr_per_qp` those of the first.
     pub(super) source: Region,
     pub(super) landing: Region,
+    /// With `--mr_per_qp`, the regions of each further QP.
+    further: Vec<Regions>,
     /// The size of a slot in `landing`.
     stride: usize,
     /// How many slots each QP has.
@@ -75,17 +93,6 @@ fn qkey(settings: &Settings) -> u32 {
     if settings.flags.rdma_cm { UDP_QKEY } else { 0x1111_1111 }
 }
 
-/// Fills `bytes` so that neighbours differ, and so do all of the first [`SHIFTS`]: a message's
-/// first byte then says where it starts.
-fn write_pattern(bytes: &mut [u8]) {
-    ChaCha8Rng::seed_from_u64(4791).fill_bytes(bytes);
-    let mut previous = 0u8;
-    for (index, byte) in bytes.iter_mut().enumerate() {
-        *byte = if index < SHIFTS { index as u8 + 1 } else { previous.wrapping_add(*byte | 1) };
-        previous = *byte;
-    }
-}
-
 /// Whether data leaves this end's buffers, and whether any lands in them.
 fn gives_and_takes(settings: &Settings) -> (bool, bool) {
     match settings.test.verb {
@@ -94,7 +101,84 @@ fn gives_and_takes(settings: &Settings) -> (bool, bool) {
     }
 }
 
+#[derive(Debug)]
+struct Regions {
+    source: Region,
+    landing: Region,
+}
+
+/// The sizes of an endpoint's regions.
+struct Layout {
+    prefix: usize,
+    stride: usize,
+    source: usize,
+    landing: usize,
+    /// How many of each there are.
+    count: usize,
+}
+
+impl Layout {
+    fn new(settings: &Settings, qps: usize, page: usize) -> Self {
+        let flags = &settings.flags;
+        let prefix = if flags.connection == QpType::Ud { GRH } else { 0 };
+        let stride = (prefix + settings.size).next_multiple_of(page);
+        let (gives, takes) = gives_and_takes(settings);
+        let count = if flags.mr_per_qp { qps } else { 1 };
+        let source = match flags.verify_data {
+            true => (stride + SHIFTS).next_multiple_of(page),
+            false => usize::from(gives) * stride,
+        };
+        let landing = usize::from(takes) * stride * settings.slots() * (qps / count);
+        Self { prefix, stride, source, landing, count }
+    }
+
+    fn total(&self) -> usize {
+        (self.source + self.landing) * self.count
+    }
+
+    /// Makes the regions and fills the sources. `access` is what the peer may do.
+    fn register(
+        &self,
+        settings: &Settings,
+        pd: PdId,
+        access: Access,
+        engine: &mut Engine,
+        rng: &mut impl Rng,
+    ) -> Result<Vec<Regions>> {
+        let payload = Payload::of(settings)?;
+        let mut buffers = Buffers::new(&settings.flags, self.total())?;
+        let source_access = access & Access::REMOTE_READ;
+        let landing_access = (access - Access::REMOTE_READ) | Access::LOCAL_WRITE;
+        let mut all = Vec::new();
+        for _ in 0..self.count {
+            let source = buffers.register(engine, pd, self.source, source_access, rng)?;
+            let landing = buffers.register(engine, pd, self.landing, landing_access, rng)?;
+            payload.write(engine.memory_mut(&source));
+            all.push(Regions { source, landing });
+        }
+        Ok(all)
+    }
+}
+
 impl Endpoint {
+    /// Finds before any peer is there whether the buffers can be had as the flags ask.
+    pub fn check_buffers(settings: &Settings, console: Console) -> Result<()> {
+        let size = Layout::new(settings, settings.qps(), PAGE).total();
+        Payload::of(settings)?;
+        // On UD the size is known only with the MTU.
+        buffers::open_file(
+            &settings.flags,
+            if settings.flags.connection == QpType::Ud { 0 } else { size },
+        )?;
+        if settings.flags.hugepages && buffers::reserved_huge_pages(size).is_err() {
+            console.warn(
+                "this host has too few huge pages reserved, so --use_hugepages asks for transparent \
+                 ones: reserve them with `sysctl vm.nr_hugepages`",
+            );
+        }
+        Ok(())
+    }
+
     /// About how many bytes all of this end's endpoints take at the least.
     pub fn memory(settings: &Settings) -> u64 {
         const QUEUE_ENTRY: usize = 64;
@@ -102,7 +186,9 @@ impl Endpoint {
         let entries = usize::from(settings.sends()) * settings.tx_depth
             + usize::from(has_own_receives) * settings.rx_depth;
         let landing = usize::from(gives_and_takes(settings).1) * settings.slots() * settings.size;
-        ((landing + QUEUE_ENTRY * entries) as u64)
+        let source =
+            usize::from(settings.flags.mr_per_qp && gives_and_takes(settings).0) * settings.size;
+        ((source + landing + QUEUE_ENTRY * entries) as u64)
             .saturating_mul((settings.qps() * settings.clients()) as u64)
     }
 
@@ -114,8 +200,7 @@ impl Endpoint {
         rng: &mut impl Rng,
     ) -> Result<Self> {
         let (flags, qps) = (&settings.flags, (settings.qps() - part.first).div_ceil(part.step));
-        let prefix = if flags.connection == QpType::Ud { GRH } else { 0 };
-        let (stride, slots) = ((prefix + settings.size).next_multiple_of(page), settings.slots());
+        let layout = Layout::new(settings, qps, page);
         // The peer gets only the one right that the test needs, on the one region that it needs.
         let access = match settings.test.verb {
             _ if !settings.is_target() => Access::empty(),
@@ -124,20 +209,9 @@ impl Endpoint {
             Verb::Read => Access::REMOTE_READ,
             Verb::Atomic => Access::REMOTE_ATOMIC,
         };
-        let reads = settings.test.verb == Verb::Read;
-        let (gives, takes) = gives_and_takes(settings);
         let pd = engine.create_pd();
-        let source = engine.register(
-            pd,
-            if gives || flags.verify_data { stride + SHIFTS } else { 0 },
-            access & Access::REMOTE_READ,
-        )?;
-        let landing = engine.register(
-            pd,
-            if takes { stride * slots * qps } else { 0 },
-            (access - Access::REMOTE_READ) | Access::LOCAL_WRITE,
-        )?;
-        write_pattern(engine.memory_mut(&source));
+        let mut further = layout.register(settings, pd, access, engine, rng)?;
+        let Regions { source, landing } = further.remove(0);
 
         let tx_depth = if settings.sends() { settings.tx_depth } else { 0 };
         let rx_depth = if settings.receives() { settings.rx_depth } else { 0 };
@@ -157,19 +231,35 @@ impl Endpoint {
         (config.max_inline, config.srq) = (flags.inline.into(), srq);
         config.congestion = settings.congestion();
 
-        let mut connections = Vec::new();
+        let receive_queues = if srq.is_some() { 1 } else { qps };
+        let mut endpoint = Self {
+            connections: Vec::new(),
+            part,
+            cq,
+            srq,
+            used_receives: (0..receive_queues).map(|_| AtomicUsize::new(0)).collect(),
+            receive_list: settings.receive_list(),
+            source,
+            landing,
+            further,
+            stride: layout.stride,
+            slots: settings.slots(),
+            prefix: layout.prefix,
+            access,
+        };
         for index in 0..qps {
             let qpn = engine.create_qp(config)?;
             engine.modify_qp(qpn, Transition::Init { access, qkey: qkey(settings) })?;
-            let buffer =
-                if reads { source.remote(0) } else { landing.remote(index * slots * stride) };
+            let buffer = match settings.test.verb {
+                Verb::Read => endpoint.source_of(index).remote(0),
+                _ => endpoint.landing_of(index).remote(endpoint.slot(index)),
+            };
             let out_reads = if settings.fetches() { flags.outs.into() } else { 1 };
             let local =
                 Key { qpn, psn: Psn::new(rng.next_u32()), out_reads, buffer, gid: Gid::default() };
-            connections.push(Connection { local, remote: Key::default(), destination: None });
+            let connection = Connection { local, remote: Key::default(), destination: None };
+            endpoint.connections.push(connection);
         }
-        let endpoint =
-            Self { connections, part, cq, srq, source, landing, stride, slots, prefix, access };
         (0..receives).try_for_each(|receive| endpoint.post_receive(receive % qps, engine))?;
         Ok(endpoint)
     }
@@ -249,10 +339,28 @@ impl Endpoint {
         (qpn.get() - self.connections[0].local.qpn.get()) as usize
     }
 
-    /// Where in `landing` the slots of QP `index` start.
+    /// The regions that QP `index` has to itself, unless they are the first QP's or shared.
+    #[inline]
+    fn own_regions(&self, index: usize) -> Option<&Regions> {
+        self.further.get(index.checked_sub(1)?)
+    }
+
+    /// The region from which QP `index` sends.
+    #[inline]
+    fn source_of(&self, index: usize) -> &Region {
+        self.own_regions(index).map_or(&self.source, |regions| &regions.source)
+    }
+
+    /// The region with the slots of QP `index`.
+    #[inline]
+    pub(super) fn landing_of(&self, index: usize) -> &Region {
+        self.own_regions(index).map_or(&self.landing, |regions| &regions.landing)
+    }
+
+    /// Where in that region the slots of QP `index` start.
     #[inline]
     pub(super) fn slot(&self, index: usize) -> usize {
-        index * self.slots * self.stride
+        if self.further.is_empty() { index * self.slots * self.stride } else { 0 }
     }
 
     /// How far from there message `sequence` lands.
@@ -261,7 +369,7 @@ impl Endpoint {
         if self.slots > 1 { (sequence % self.slots as u64) as usize * self.stride } else { 0 }
     }
 
-    /// Where in `landing` the atomics of QP `index` put what they fetch.
+    /// Where in their region the atomics of QP `index` put what they fetch.
     pub(super) fn atomic_result(&self, index: usize) -> usize {
         self.slot(index) + ATOMIC_RESULT
     }
@@ -271,10 +379,24 @@ impl Endpoint {
         ((sequence + 37 * self.number(index) as u64) % SHIFTS as u64) as usize
     }
 
+    /// Notes that a receive for slot `index` has been used, and posts a list of them once that
+    /// many have been.
+    #[inline]
+    pub(super) fn replace_receive(&self, index: usize, engine: &mut Engine) -> Result<()> {
+        let used = &self.used_receives[if self.srq.is_some() { 0 } else { index }];
+        let count = used.load(Ordering::Relaxed) + 1;
+        if count < self.receive_list {
+            used.store(count, Ordering::Relaxed);
+            return Ok(());
+        }
+        used.store(0, Ordering::Relaxed);
+        (0..count).try_for_each(|_| self.post_receive(index, engine))
+    }
+
     /// Posts a receive for slot `index`, which is also its id.
     #[inline]
-    pub(super) fn post_receive(&self, index: usize, engine: &mut Engine) -> Result<()> {
-        let list = [self.landing.sge(self.slot(index)..self.slot(index) + self.stride)];
+    fn post_receive(&self, index: usize, engine: &mut Engine) -> Result<()> {
+        let list = [self.landing_of(index).sge(self.slot(index)..self.slot(index) + self.stride)];
         Ok(match self.srq {
             Some(srq) => engine.post_srq_receive(srq, index as u64, &list),
             None => engine.post_receive(self.connections[index].local.qpn, index as u64, &list),
@@ -292,10 +414,14 @@ impl Endpoint {
     ) -> Result<()> {
         let (connection, flags) = (&self.connections[index], &settings.flags);
         let shift = if flags.verify_data { self.shift(index, sequence) } else { 0 };
-        let (remote, outgoing) = (connection.remote.buffer, self.source.sge(shift..shift + size));
-        let fetched = |at| self.landing.sge(at..at + size);
+        let remote = connection.remote.buffer;
+        let outgoing = self.source_of(index).sge(shift..shift + size);
+        let fetched = |at| self.landing_of(index).sge(at..at + size);
         let (operation, sge) = match (settings.test.verb, settings.atomic()) {
-            (Verb::Send, _) => (Operation::SEND, outgoing),
+            (Verb::Send, _) => {
+                let immediate = flags.send_with_imm.then_some(sequence as u32);
+                (Operation::Send { immediate }, outgoing)
+            }
             (Verb::Write, _) => {
                 let immediate = flags.write_with_imm.then_some(sequence as u32);
                 (
