@@ -59,6 +59,17 @@ fn ets_json(ets: Ets) -> Value {
     json!({ "willing": ets.willing, "classes": ets.classes, "bandwidth": ets.bandwidth, "algorithms": ets.algorithms })
 }
 
+/// What an ETS algorithm is called, as in the `dcb` command. A reserved one keeps its number.
+fn algorithm_name(code: &Value) -> String {
+    match code.as_u64() {
+        Some(0) => "strict".into(),
+        Some(1) => "cbs".into(),
+        Some(2) => "ets".into(),
+        Some(255) => "vendor".into(),
+        _ => code.to_string(),
+    }
+}
+
 fn settings_json(pfc: Option<PfcConfig>, ets: Option<Ets>, apps: &[App]) -> Value {
     let app = |app: &App| json!({ "selector": app.selector.to_string(), "protocol": app.protocol, "priority": app.priority });
     json!({ "pfc": pfc.map(pfc_json), "ets": ets.map(ets_json), "apps": apps.iter().map(app).collect::<Value>() })
@@ -111,6 +122,9 @@ pub fn flatten(name: &str, value: &Value) -> Vec<(String, String)> {
             return Vec::from_iter((!apps.is_empty()).then(|| {
                 (name.into(), apps.chunk_by(follows).map(range).collect::<Vec<_>>().join(","))
             }));
+        }
+        Value::Array(codes) if name.ends_with("algorithms") => {
+            Vec::from_iter(codes.iter().map(algorithm_name)).join(",")
         }
         Value::Array(items) if items.is_empty() => "none".into(),
         Value::Array(items) => items
@@ -254,4 +268,19 @@ pub fn run(flags: &Flags) -> Result<()> {
     }
     ensure!(heard || flags.stay, silence(name, &driver));
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ets_algorithms_have_names_in_text_and_numbers_in_json() {
+        let algorithms = [2, 2, 0, 1, 255, 7, 0, 0];
+        let ets = Ets { algorithms, ..Ets::from(Weights::default()) };
+        let json = settings_json(None, Some(ets), &[]);
+        assert_eq!(json["ets"]["algorithms"], json!(algorithms));
+        let names = "ets,ets,strict,cbs,vendor,7,strict,strict";
+        assert!(flatten("", &json).contains(&("ets.algorithms".into(), names.into())));
+    }
 }
