@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use xroce_transport::{Counter, Counters, DcqcnParams};
+use xroce_transport::{Counter, Counters, DcqcnParams, EvState, MrcStatus};
 
 use super::{Device, Pausing, Plane};
 use crate::host::{HardwarePauses, Interface, LldpPort, NicDrops};
@@ -14,7 +14,7 @@ fn named(counters: &Counters) -> impl Iterator<Item = (&'static str, Option<u64>
     counters.iter().map(|(counter, value)| (counter.name(), Some(value)))
 }
 
-fn qp_part(qp: QpStatus) -> Part {
+fn qp_part(qp: QpStatus, mrc: Option<MrcStatus>) -> Part {
     let mut labels = vec![("qp", qp.qpn.to_string()), ("type", qp.qp_type.to_string())];
     labels.extend(qp.peer.map(|peer| ("peer", peer.to_string())));
     labels.extend(qp.queue.map(|(_, priority)| ("priority", priority.to_string())));
@@ -25,6 +25,11 @@ fn qp_part(qp: QpStatus) -> Part {
     }
     part.gauges.extend(qp.window.map(|bytes| ("cwnd_bytes".into(), bytes as f64)));
     part.gauges.extend(qp.base_rtt.map(|time| ("base_rtt_seconds".into(), time as f64 / 1e9)));
+    if let Some(MrcStatus { evs, .. }) = mrc {
+        let in_use = evs.iter().filter(|ev| matches!(ev.state, EvState::Good | EvState::Skip));
+        part.gauges.insert("paths".into(), evs.len() as f64);
+        part.gauges.insert("paths_in_use".into(), in_use.count() as f64);
+    }
     part
 }
 
@@ -103,7 +108,10 @@ impl Device {
             Part::new(&[("priority", priority.to_string())], counters.named())
         };
         snapshot.priorities = self.priorities().iter().enumerate().map(part).collect();
-        snapshot.qps = self.engine.qps(now).map(qp_part).collect();
+        for qp in self.engine.qps(now) {
+            let mrc = self.engine.mrc_status(qp.qpn).ok().flatten();
+            snapshot.qps.push(qp_part(qp, mrc));
+        }
         snapshot
     }
 }

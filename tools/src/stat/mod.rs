@@ -1,5 +1,6 @@
 //! `xroce stat`: the counters of running NICs and switches.
 
+mod listing;
 mod live;
 mod prometheus;
 
@@ -55,6 +56,22 @@ impl Instance {
     fn thread(&self) -> Option<&str> {
         let mut labels = self.snapshot.device.labels.iter();
         labels.find(|(label, _)| *label == "thread").map(|(_, thread)| &**thread)
+    }
+
+    /// What it is called where there is little room. Two instances may have the same.
+    fn short_title(&self) -> String {
+        let Snapshot { kind, name, uid, .. } = &self.snapshot;
+        let mut title = match &self.namespace {
+            Some(namespace) if kind == "nic" => format!("{namespace}:{name}"),
+            _ => format!("{kind} {name}"),
+        };
+        if let Some(thread) = self.thread() {
+            title += &format!(", thread {thread}");
+        }
+        if *uid != 0 {
+            title += &format!(" of user {uid}");
+        }
+        title
     }
 
     fn title(&self) -> String {
