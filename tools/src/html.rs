@@ -3,6 +3,7 @@
 use std::fmt::Write;
 
 use anyhow::Result;
+use xroce_nic::text::is_command;
 
 use crate::plot::{self, Chart};
 
@@ -17,7 +18,7 @@ pub const HEAD: &str = concat!(
 
 /// Without what would steer a terminal or reorder a line.
 pub fn plain(text: &str) -> String {
-    text.replace(|c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}'), " ")
+    text.replace(|c| is_command(c) || matches!(c, '\u{fffe}' | '\u{ffff}'), " ")
 }
 
 /// The same for HTML and XML, as content or as an attribute. Lines stay lines.
@@ -57,6 +58,9 @@ pub fn note(class: &str, title: &str, items: impl IntoIterator<Item = String>) -
 
 fn figure(page: &mut String, chart: &Chart) -> Result<()> {
     write!(page, "<figure><figcaption><b>{}</b>", escaped(&chart.title))?;
+    if !chart.remark.is_empty() {
+        write!(page, "<p class=\"soft\">{}</p>", escaped(&chart.remark))?;
+    }
     for (name, colour) in chart.legend() {
         write!(page, "<span><i style=\"background: {colour}\"></i>{}</span>", escaped(name))?;
     }
@@ -73,6 +77,7 @@ pub fn figures(
     charts
         .into_iter()
         .filter(|chart| !chart.is_empty())
+        .flat_map(|chart| chart.parts())
         .try_for_each(|chart| figure(page, &chart))?;
     Ok(writeln!(page, "</div>")?)
 }

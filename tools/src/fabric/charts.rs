@@ -9,10 +9,10 @@ use xroce_fabric::scenario::Source;
 
 use super::summary::{Figure, Line, Runs, Summary, Unit, show_size};
 use crate::html::{self, HEAD, escaped, note, table};
-use crate::plot::Chart;
+use crate::plot::{Chart, MAX_SERIES};
 
-/// As many lines as there are colours.
-const MAX_LINES: usize = 8;
+/// The most tables of flows that one case's charts show.
+const MAX_TABLES: usize = 4 * MAX_SERIES;
 /// A curve of many flows or links is thinned to about this many points.
 const MAX_POINTS: usize = 256;
 
@@ -30,6 +30,14 @@ fn place(names: &mut Vec<String>, name: String) -> usize {
         .iter()
         .position(|other| *other == name)
         .unwrap_or_else(|| (names.push(name), names.len() - 1).1)
+}
+
+/// A sentence that names the cases which a chart lacks, or nothing if there are none.
+fn left_out(cases: &[String]) -> String {
+    if cases.is_empty() {
+        return String::new();
+    }
+    format!("Left out, with no such figure: {}.", cases.join("; "))
 }
 
 /// Some figures of one unit. `names` gives each line's category, and its series if it has one.
@@ -56,6 +64,12 @@ fn compare(
         chart.series[nth].points.push((x, factor * median));
         chart.series[nth].ranges.push((x, [factor * least, factor * most]));
     }
+    let has_figure = |line: &Line<'_>| {
+        figures.iter().any(|figure| line.spread(&figure.key).and_then(|it| it.range()).is_some())
+    };
+    let cases = summary.lines.chunk_by(|one, other| std::ptr::eq(one.runs, other.runs));
+    let lacking = cases.filter(|lines| !lines.iter().any(has_figure));
+    chart.remark = left_out(&Vec::from_iter(lacking.map(|lines| lines[0].runs.case.name.clone())));
     chart
 }
 
@@ -78,7 +92,7 @@ fn comparison(summary: &Summary<'_>) -> Chart {
     };
     if figures.is_empty() {
         Chart::default()
-    } else if cases < lines.len() && cases <= MAX_LINES {
+    } else if cases < lines.len() && cases <= MAX_SERIES {
         let mut chart = compare(summary, &figures, |line| (size(line), Some(case(line))));
         chart.x = "size".into();
         chart
@@ -107,7 +121,7 @@ fn over_time<'a>(
     all: impl Iterator<Item = (&'a str, &'a Series)>,
 ) -> Chart {
     let mut chart = Chart::new(title, "time, µs", label);
-    for (name, series) in all.take(MAX_LINES) {
+    for (name, series) in all {
         chart.add(name, series.points.iter().map(|(time, value)| (1e6 * time, factor * value)));
     }
     chart
@@ -115,10 +129,19 @@ fn over_time<'a>(
 
 /// The rate of each case's first table of flows, with its first seed.
 fn rates(all: &[Runs<'_>]) -> Chart {
-    let first = all
-        .iter()
-        .filter_map(|runs| Some((&*runs.case.name, runs.results.first()?.timeline.gbps.first()?)));
-    over_time("The rate over time", ("Gb/s", 1.0), first)
+    let (mut drawn, mut lacking, mut has_more_tables) = (Vec::new(), Vec::new(), false);
+    for runs in all {
+        let tables = runs.results.first().map_or(&[][..], |result| &result.timeline.gbps);
+        match tables.first().filter(|series| !series.points.is_empty()) {
+            Some(series) => drawn.push((&*runs.case.name, series)),
+            None => lacking.push(runs.case.name.clone()),
+        }
+        has_more_tables |= tables.len() > 1;
+    }
+    let mut chart = over_time("The rate over time", ("Gb/s", 1.0), drawn.into_iter());
+    let which = if has_more_tables { "Of each case's first table of flows. " } else { "" };
+    chart.remark = format!("{which}{}", left_out(&lacking)).trim_end().into();
+    chart
 }
 
 /// The comparison, and the rates over time. Those come first if links change in mid-run.
@@ -147,7 +170,14 @@ fn ranked(chart: &mut Chart, name: &str, mut values: Vec<f64>) {
 
 fn of_run(result: &CaseResult) -> [Chart; 4] {
     let mut times = Chart::new("Completion times", "% of flows", "time, µs");
-    for flows in result.flows.chunk_by(|one, other| one.name == other.name).take(MAX_LINES) {
+    let tables = Vec::from_iter(result.flows.chunk_by(|one, other| one.name == other.name));
+    let remark = if tables.len() > MAX_TABLES {
+        format!("The first {MAX_TABLES} of {} tables of flows.", tables.len())
+    } else {
+        String::new()
+    };
+    times.remark = remark.clone();
+    for flows in tables.into_iter().take(MAX_TABLES) {
         ranked(
             &mut times,
             &flows[0].name,
@@ -170,10 +200,11 @@ fn of_run(result: &CaseResult) -> [Chart; 4] {
         ranked(&mut load, name, ports.map(|port| port.bytes as f64 / 1e6).collect());
     }
     let [gbps, queues] = [&result.timeline.gbps, &result.timeline.queues];
+    let rates = gbps.iter().take(MAX_TABLES).map(|it| (&*it.name, it));
     [
         times,
         load,
-        over_time("Rates", ("Gb/s", 1.0), gbps.iter().map(|it| (&*it.name, it))),
+        Chart { remark, ..over_time("Rates", ("Gb/s", 1.0), rates) },
         over_time("The longest queues", ("KB", 1e-3), queues.iter().map(|it| (&*it.name, it))),
     ]
 }
@@ -195,6 +226,8 @@ pub fn html(
         summary.caption()
     )?;
     page += &note("causes", "The run ended early", error);
+    let skipped = scenario.skipped.iter().map(|it| format!("{}: {}", it.name, it.reason()));
+    page += &note("", "Skipped, since they cannot run", skipped);
     let mut cells = summary.cells();
     writeln!(page, "<div class=\"wide\">{}</div>", table(cells.remove(0), cells))?;
     html::figures(&mut page, "pair", overview(&summary, all))?;

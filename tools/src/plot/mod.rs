@@ -1,9 +1,12 @@
 //! Draws a chart as SVG.
 
+mod labels;
+
 use std::fmt::Write;
 
 use anyhow::Result;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use crate::html::{escaped, plain};
 
@@ -22,8 +25,16 @@ const COLOURS: [RGBColor; 8] = [
 const INK: RGBColor = RGBColor(90, 98, 110);
 
 const WIDTH: u32 = 420;
-/// About what a letter of a label takes.
-const LETTER: u32 = 6;
+/// The most series that one picture has, so that each has a colour of its own.
+pub const MAX_SERIES: usize = COLOURS.len();
+/// The size of labels as plotters counts it, which is by the line.
+const LINE: u32 = 14;
+/// Their size in the SVG, in pixels, rounded up.
+const LABEL_SIZE: f64 = 11.3;
+/// The most pixels that a line of a bar's name takes.
+const NAME_ROOM: f64 = 260.0;
+/// The pixels between an axis and its labels.
+const LABEL_GAP: u32 = 8;
 
 #[derive(Clone, Debug, Default)]
 pub struct Series {
@@ -46,6 +57,10 @@ pub struct Chart {
     /// Whether those run down the side, with a bar for each point.
     pub bars: bool,
     pub series: Vec<Series>,
+    /// What a reader must know beside the title, such as what is left out.
+    pub remark: String,
+    /// The x and the y that its axes reach at least.
+    pub reach: (f64, f64),
 }
 
 impl Chart {
@@ -78,18 +93,53 @@ impl Chart {
         })
     }
 
+    /// The largest x and the largest y.
+    fn extent(&self) -> (f64, f64) {
+        let points = || self.series.iter().flat_map(|series| &series.points);
+        let ranges = self.series.iter().flat_map(|series| &series.ranges);
+        let highs = ranges.map(|(_, [_, high])| *high);
+        let x = points().map(|(x, _)| *x).fold(self.reach.0, f64::max);
+        let y = points().map(|(_, y)| *y).chain(highs).fold(self.reach.1, f64::max);
+        (x, y)
+    }
+
+    /// The chart in as many parts as it takes to give each series a colour. They share their axes.
+    pub fn parts(&self) -> Vec<Self> {
+        let count = self.series.len().div_ceil(MAX_SERIES);
+        if count <= 1 {
+            return vec![self.clone()];
+        }
+        let frame = Self { series: Vec::new(), reach: self.extent(), ..self.clone() };
+        let part = |(nth, series): (usize, &[Series])| Self {
+            title: format!("{}, part {nth} of {count}", self.title),
+            series: series.into(),
+            ..frame.clone()
+        };
+        (1..).zip(self.series.chunks(self.series.len().div_ceil(count))).map(part).collect()
+    }
+
+    /// The lines of each category's name.
+    fn names(&self) -> impl Iterator<Item = Vec<String>> {
+        self.categories.iter().map(|name| labels::wrap(&plain(name), LABEL_SIZE, NAME_ROOM))
+    }
+
+    /// The pixels that the widest of the categories' names takes.
+    fn widest_name(&self) -> u32 {
+        let widths = self.names().flatten().map(|line| labels::width(&line, LABEL_SIZE));
+        widths.fold(0.0, f64::max).ceil() as u32
+    }
+
     fn margin(&self) -> u32 {
-        let longest = self.categories.iter().map(|name| name.chars().count()).max().unwrap_or(0);
-        if self.bars { 16 + LETTER * longest.min(60) as u32 } else { 58 }
+        if self.bars { LABEL_GAP + self.widest_name() } else { 58 }
     }
 
     fn size(&self) -> (u32, u32) {
-        let row = 10 + 9 * self.series.len() as u32;
-        if self.bars {
-            (WIDTH - 90 + self.margin(), 54 + row * self.categories.len() as u32)
-        } else {
-            (WIDTH, 250)
+        if !self.bars {
+            return (WIDTH, 250);
         }
+        let lines = self.names().map(|lines| lines.len() as u32).max().unwrap_or(0);
+        let row = (10 + 9 * self.series.len() as u32).max(5 + LINE * lines);
+        (WIDTH - 90 + self.margin(), 54 + row * self.categories.len() as u32)
     }
 }
 
@@ -115,24 +165,16 @@ fn scale(label: &str, most: f64) -> (f64, String) {
 
 /// The chart without its title and legend.
 pub fn svg(chart: &Chart) -> Result<String> {
-    let points = || chart.series.iter().flat_map(|series| &series.points);
-    let highs = chart.series.iter().flat_map(|series| &series.ranges).map(|(_, [_, high])| *high);
-    let (x, y) = (
-        points().map(|it| it.0).fold(0.0, f64::max),
-        points().map(|it| it.1).chain(highs).fold(0.0, f64::max),
-    );
+    let (x, y) = chart.extent();
     let ((x_factor, x_label), (y_factor, y_label)) = (scale(&chart.x, x), scale(&chart.y, y));
     let (top, count) =
         (|most: f64| if most > 0.0 { 1.05 * most } else { 1.0 }, chart.categories.len());
     // Bars are listed from the top down.
     let flip = |x: f64| if chart.bars { count as f64 - 1.0 - x } else { x };
-    let category = |at: &f64| {
-        let name = chart
-            .categories
-            .get(flip(*at).round() as usize)
-            .filter(|_| (at - at.round()).abs() < 0.01);
-        name.map_or(String::new(), |name| plain(name))
-    };
+    // Along the bottom, as many names are shown as have room.
+    let step = (count as u32 * (chart.widest_name() + LABEL_GAP)).div_ceil(WIDTH - 90).max(1);
+    // Names are drawn below, since plotters would leave some out and wrap none.
+    let category = |_: &f64| String::new();
     let mut axes: [Axis<'_>; 2] = [
         if count > 0 {
             (-0.5..count as f64 - 0.5, count + 1, &category, x_label)
@@ -145,6 +187,7 @@ pub fn svg(chart: &Chart) -> Result<String> {
     let ([across, up], mut svg) = (axes, String::new());
     {
         let area = SVGBackend::with_string(&mut svg, chart.size()).into_drawing_area();
+        let font = ("sans-serif", LINE).into_font().color(&INK);
         let mut plot = ChartBuilder::on(&area)
             .margin(8)
             .margin_right(20)
@@ -157,12 +200,27 @@ pub fn svg(chart: &Chart) -> Result<String> {
             .max_light_lines(0)
             .bold_line_style(INK.mix(0.15))
             .axis_style(INK)
-            .label_style(("sans-serif", 14).into_font().color(&INK))
+            .label_style(font.clone())
             .x_label_formatter(across.2)
             .y_label_formatter(up.2)
             .x_desc(plain(&across.3))
             .y_desc(plain(&up.3))
             .draw()?;
+        for (nth, lines) in chart.names().enumerate() {
+            let gap = LABEL_GAP as i32;
+            if chart.bars {
+                let (x, middle) = plot.backend_coord(&(0.0, flip(nth as f64)));
+                let first = middle - (lines.len() as i32 - 1) * LINE as i32 / 2;
+                let font = font.pos(Pos::new(HPos::Right, VPos::Center));
+                for (y, line) in (first..).step_by(LINE as usize).zip(&lines) {
+                    area.draw_text(line, &font, (x - gap, y))?;
+                }
+            } else if (nth as u32).is_multiple_of(step) {
+                let (x, y) = plot.backend_coord(&(nth as f64, 0.0));
+                let font = font.pos(Pos::new(HPos::Center, VPos::Top));
+                area.draw_text(&lines.join(" "), &font, (x, y + gap))?;
+            }
+        }
         let width = 0.7 / chart.series.len() as f64;
         // The first series goes on top.
         for (nth, series) in chart.series.iter().enumerate().rev() {
@@ -204,30 +262,57 @@ pub fn svg(chart: &Chart) -> Result<String> {
     Ok(svg)
 }
 
-/// The chart as a file of its own.
-pub fn standalone(chart: &Chart) -> Result<String> {
-    let ((width, height), mut legend, mut at) = (chart.size(), String::new(), (10, 38));
-    for (name, colour) in chart.legend() {
-        let length = 28 + (LETTER + 1) * name.chars().count() as u32;
-        let (x, y) = if at.0 > 10 && at.0 + length > width { (10, at.1 + 16) } else { at };
-        writeln!(
-            legend,
-            "<circle cx=\"{}\" cy=\"{}\" r=\"5\" fill=\"{colour}\"/><text x=\"{}\" y=\"{y}\">{}</text>",
-            x + 5,
-            y - 4,
-            x + 14,
-            escaped(name)
-        )?;
-        at = (x + length, y);
+/// The size of a standalone chart's title and legend, in pixels.
+const CAPTION_SIZE: f64 = 12.0;
+const CAPTION_LINE: u32 = 16;
+
+/// Adds a chart's title, remark and legend to `file`, from `y` down. Returns where they end.
+fn caption(file: &mut String, chart: &Chart, width: u32, mut y: u32) -> Result<u32> {
+    let room = f64::from(width - 20);
+    // Bold letters are wider by about a seventh.
+    for (text, weight, size) in
+        [(&chart.title, "bold", 1.15 * CAPTION_SIZE), (&chart.remark, "normal", CAPTION_SIZE)]
+    {
+        for line in labels::wrap(&plain(text), size, room).iter().filter(|line| !line.is_empty()) {
+            y += CAPTION_LINE;
+            writeln!(
+                file,
+                "<text x=\"10\" y=\"{y}\" font-weight=\"{weight}\">{}</text>",
+                escaped(line)
+            )?;
+        }
     }
-    let top = if legend.is_empty() { 24 } else { at.1 + 4 };
+    // Where the next name of the legend would start, on the present line.
+    let mut x = width;
+    for (name, colour) in chart.legend() {
+        let name = plain(name);
+        let length = 28 + labels::width(&name, CAPTION_SIZE).ceil() as u32;
+        if x + length > width {
+            x = 10;
+            y += CAPTION_LINE;
+        }
+        writeln!(file, "<circle cx=\"{}\" cy=\"{}\" r=\"5\" fill=\"{colour}\"/>", x + 5, y - 4)?;
+        for (nth, line) in labels::wrap(&name, CAPTION_SIZE, room - 14.0).iter().enumerate() {
+            y += if nth > 0 { CAPTION_LINE } else { 0 };
+            writeln!(file, "<text x=\"{}\" y=\"{y}\">{}</text>", x + 14, escaped(line))?;
+        }
+        x += length;
+    }
+    Ok(y + 6)
+}
+
+/// The chart as a file of its own, with its parts one below the other.
+pub fn standalone(chart: &Chart) -> Result<String> {
+    let (width, _) = chart.size();
+    let (mut body, mut y) = (String::new(), 2);
+    for part in chart.parts() {
+        y = caption(&mut body, &part, width, y)?;
+        writeln!(body, "<g transform=\"translate(0 {y})\">\n{}</g>", svg(&part)?)?;
+        y += part.size().1;
+    }
     Ok(format!(
-        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{}\" font-family=\"sans-serif\" font-size=\"12\">\n\
-         <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n<text x=\"10\" y=\"18\" font-weight=\"bold\">{}</text>\n\
-         {legend}<g transform=\"translate(0 {top})\">\n{}</g>\n</svg>\n",
-        top + height,
-        escaped(&chart.title),
-        svg(chart)?
+        "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{width}\" height=\"{y}\" font-family=\"sans-serif\" font-size=\"{CAPTION_SIZE}\">\n\
+         <rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{body}</svg>\n"
     ))
 }
 
@@ -275,6 +360,38 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn more_series_than_colours_go_into_parts_with_the_same_axes() {
+        let mut chart = Chart::new("Rates", "s", "Gb/s");
+        for nth in 1..=18 {
+            chart.add(&format!("case{nth}"), [(0.0, 0.0), (1.0, nth.into())]);
+        }
+        let parts = chart.parts();
+        assert!(parts.iter().all(|part| part.series.len() == 6 && part.extent() == (1.0, 18.0)));
+        let file = standalone(&chart).unwrap();
+        assert!((1..=18).all(|nth| file.contains(&format!(">case{nth}<"))), "{file}");
+        assert!(file.contains(">Rates, part 3 of 3<"), "{file}");
+    }
+
+    #[test]
+    fn every_bar_has_its_whole_name_inside_the_picture() {
+        let name = |nth| format!("kmin={nth}KB, kmax=1600KB, rate_reduce_monitor_period=50, MMWW");
+        let mut chart = Chart { bars: true, ..Chart::new("All cases", "", "Gb/s") };
+        chart.categories = (0..100).map(name).collect();
+        chart.add("", (0..100).map(|nth| (nth.into(), 1.0)));
+        let (svg, mut shown) = (svg(&chart).unwrap(), Vec::new());
+        for element in svg.split("<text x=\"").skip(1) {
+            let (attributes, rest) = element.split_once('>').unwrap();
+            let text = rest.split('<').next().unwrap().trim();
+            if attributes.contains("text-anchor=\"end\"") && !text.is_empty() {
+                let right: f64 = attributes.split('"').next().unwrap().parse().unwrap();
+                assert!(labels::width(text, LABEL_SIZE) <= right, "{text} ends at {right}");
+                shown.push(text);
+            }
+        }
+        assert_eq!(shown.join(" "), chart.categories.join(" "));
     }
 
     #[test]
