@@ -261,8 +261,8 @@ impl Routing {
         Ok(EvProfile::new(evs).map_err(usage)?)
     }
 
-    /// Has a device answer probes by its uSID paths, if it has any. Without any, it answers those
-    /// that come in SRv6 by its lab's: an answer on a hashed path would get a good path blamed.
+    /// Has a device answer probes by its own paths, if it has any. Without uSID paths, it answers
+    /// those that come in SRv6 by its lab's: an answer on a hashed path would get a good path blamed.
     pub fn route_answers(&mut self, device: &mut Device) -> Result<()> {
         device.endpoint_config().only_if_tunnelled = self.mode() != EvMode::Srv6;
         self.join_srv6();
@@ -270,7 +270,7 @@ impl Routing {
         let (planes, mrc) = (device.planes().len(), self.mrc(MrcConfig::default())?);
         let config = device.endpoint_config();
         config.mrc = mrc;
-        for network in networks.into_iter().filter(|_| self.mode() == EvMode::Srv6) {
+        for network in networks.into_iter().filter(|_| self.chooses()) {
             let address = network.map_or(Gid::default().ip(), |network| network.address);
             let bits =
                 network.map_or(0, |network| network.len + if address.is_ipv4() { 96 } else { 0 });
