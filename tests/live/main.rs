@@ -27,6 +27,7 @@ mod queues;
 mod red;
 mod sim;
 mod soft_roce;
+mod text;
 mod threads;
 mod tools;
 mod verbs;

@@ -18,6 +18,8 @@ mod plan_flags;
 mod plot;
 mod progress;
 mod routing;
+#[cfg(test)]
+mod spellings;
 mod stat;
 mod table;
 mod telemetry;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use serde_json::json;
 use xroce_nic::Nanos;
-use xroce_nic::units::parse_time;
+use xroce_nic::units::{parse_size_within, parse_time};
 use xroce_verify::{Check, Plan};
 
 use crate::console::{Console, FORMAT_VERSION, Usage};
@@ -36,7 +36,7 @@ pub struct Flags {
     #[command(flatten)]
     class: PlanFlags,
     /// The interface's MTU [default: 4200, unless it is larger]
-    #[arg(long, value_name = "BYTES", value_parser = clap::value_parser!(u16).range(1280..), help_heading = SETUP)]
+    #[arg(long, value_name = "BYTES", value_parser = |text: &str| parse_size_within(text, 1280..=u16::MAX), help_heading = SETUP)]
     mtu: Option<u16>,
     /// Run the commands. They take the link down for a moment, and last until the next boot
     #[arg(long, help_heading = SETUP)]

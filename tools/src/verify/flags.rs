@@ -11,7 +11,7 @@ use xroce_verify::live::{End, Launch};
 use xroce_verify::sim::{Card, Model, Physical};
 use xroce_verify::{Check, Options, Plan};
 
-use crate::console::Usage;
+use crate::console::{Console, Usage};
 use crate::perftest::{DatapathChoice, datapath};
 use crate::plan_flags::{PLAN, PlanFlags, setting};
 
@@ -182,7 +182,11 @@ impl Flags {
             source.settings.push("flow=[]".into());
             Scenario::read(&source)
         };
-        self.sim.as_ref().map(read).transpose().map_err(Usage::of)
+        let scenario = self.sim.as_ref().map(read).transpose().map_err(Usage::of)?;
+        for skipped in scenario.iter().flat_map(|scenario| &scenario.skipped) {
+            Console::Terminal.warn(skipped);
+        }
+        Ok(scenario)
     }
 
     /// What the simulated hosts are. A driver's NICs are set up for the plan, unless `--set` says

@@ -23,7 +23,7 @@ fn a_wrong_plan_is_refused_with_its_place_and_the_fix() {
         ("dscp = 26\npriority = 4\npriority_map = 'shift'", "in priority 3, not 4"),
         ("watchdog.detection = '1 h'", "watchdog.detection"),
         ("srv6.paths = ['10.0.0.1']", "a uSID path is an IPv6 address"),
-        ("mtu = 92160", "line 1: mtu: use a number from 68"),
+        ("mtu = 92160", "line 1: mtu: \"92160\" is out of range: use from 68"),
         ("mtu = { 8 = 1500 }", "mtu.8 is not a known key"),
         ("weights = [1, 2]", "weights: give eight weights"),
         ("watchdog.restoration = '61 s'", "use 1 ms to 60 s"),
@@ -42,6 +42,14 @@ fn a_wrong_plan_is_refused_with_its_place_and_the_fix() {
         let error = of_file(text).unwrap_err();
         assert!(error.contains(problem), "{error}");
     }
+}
+
+#[test]
+fn a_plans_mistakes_come_all_at_once_in_the_order_of_their_lines() {
+    let text = "colour = 1\nmtu.3 = 5\ndscp = 64\n[watchdog]\npoll = 5\n[ecn]\nkmin = '2 MB'\nkmax = '1 MB'\npmax = 5";
+    let error = of_file(text).unwrap_err();
+    let places = Vec::from_iter(error.lines().map(|line| line.split(':').next().unwrap()));
+    assert_eq!(places, [1, 2, 3, 5, 8, 9].map(|line| format!("plan.toml, line {line}")), "{error}");
 }
 
 #[test]
