@@ -193,8 +193,9 @@ fn a_scenarios_keys_take_the_same_spellings_in_the_file_and_by_flag() {
 #[test]
 fn a_plans_keys_take_the_same_spellings() {
     let plan = |flag: &str, value: &str| {
-        let matches =
-            super::command().try_get_matches_from(["xroce", "verify", flag, value]).ok()?;
+        let matches = super::command()
+            .try_get_matches_from(["xroce", "verify", "--sim=sonic", flag, value])
+            .ok()?;
         let flags = crate::verify::Flags::from_arg_matches(matches.subcommand()?.1).unwrap();
         flags.plan().ok().map(|plan| format!("{plan:?}"))
     };

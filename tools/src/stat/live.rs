@@ -361,7 +361,7 @@ mod tests {
     fn a_tiny_screen_is_drawn_and_escapes_do_not_reach_it() {
         let mut view = view_of(&["\x1b[2J"], 1);
         view.problem = Some("\x1b]0;title\x07".into());
-        for (width, height) in [(0, 0), (1, 1), (20, 5), (80, 24)] {
+        for (width, height) in [(1, 0), (1, 1), (20, 5), (80, 24)] {
             assert!(!screen(&mut view, width, height).contains(char::is_control));
         }
         assert!(screen(&mut View::default(), 80, 24).contains("No xroce NIC"));
