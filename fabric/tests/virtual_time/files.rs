@@ -61,6 +61,7 @@ fn a_mistake_gets_its_line_and_its_cause() {
         ("[switch]", "[swich]", "line 5: swich is not a known key"),
         ("rpg_ai_rate", "ai", "line 9: DCQCN has no parameter \"ai\""),
         ("\"100G\"", "100G", "needs straight quotes"),
+        ("rate = ", "rate =\u{a0}", "It has a no-break space"),
         ("\"100G\"", "100", "line 4: topology.rate: \"100\" needs a unit"),
         ("100G", "100 GB/s", "line 4: topology.rate: \"100 GB/s\" looks like bytes"),
         ("150KB", "150.000", "line 7: switch.ecn.kmin: \"150.000\" could mean two things"),

@@ -96,7 +96,9 @@ impl<'a> Source<'a> {
                 text.get(..at).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
             let line = text[start..].lines().next().unwrap_or_default().trim();
             let bare = line.split_once('=').is_some_and(|(_, value)| !value.contains(['"', '\'']));
-            let hint = if bare {
+            let hint = if text[start..].lines().next().is_some_and(|line| line.contains('\u{a0}')) {
+                ". It has a no-break space, as text from a web page does: type a plain one"
+            } else if bare {
                 ". A word or a value with a unit needs straight quotes, as in rate = \"100G\""
             } else {
                 ""
