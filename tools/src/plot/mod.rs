@@ -34,7 +34,7 @@ const LABEL_SIZE: f64 = 11.3;
 /// The most pixels that a line of a bar's name takes.
 const NAME_ROOM: f64 = 260.0;
 /// The pixels between an axis and its labels.
-const LABEL_GAP: u32 = 8;
+const LABEL_GAP: u32 = 10;
 
 #[derive(Clone, Debug, Default)]
 pub struct Series {
@@ -138,7 +138,7 @@ impl Chart {
             return (WIDTH, 250);
         }
         let lines = self.names().map(|lines| lines.len() as u32).max().unwrap_or(0);
-        let row = (10 + 9 * self.series.len() as u32).max(5 + LINE * lines);
+        let row = (10 + 9 * self.series.len() as u32).max(10 + LINE * lines);
         (WIDTH - 90 + self.margin(), 54 + row * self.categories.len() as u32)
     }
 }
