@@ -191,6 +191,8 @@ fn every_line_that_is_not_toml_is_named() {
     let text =
         PLAIN.replace("\"1.5 ms\"", "1.5 ms").replace("\"100G\"", "100G").replace("\"h3\"", "h3");
     assert_eq!(lines_of(&read(&text).unwrap_err()), [1, 4, 12]);
+    let unclosed = PLAIN.replace("= 3", "= [3");
+    assert_eq!(lines_of(&read(&unclosed).unwrap_err()), [4]);
 }
 
 #[test]

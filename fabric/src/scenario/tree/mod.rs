@@ -4,7 +4,6 @@
 mod error;
 mod table;
 
-use std::collections::HashSet;
 use std::fmt::Display;
 use std::str::FromStr;
 
@@ -83,27 +82,29 @@ impl<'a> Source<'a> {
         Node { place: self.place(spanned.span().start), value }
     }
 
-    /// Notes the first of `errors` in each line of `text`, since the others there follow from it.
-    fn note_syntax(&mut self, text: &str, errors: &[toml::de::Error]) {
-        let mut places = HashSet::new();
-        for error in errors {
-            let at = error.span().map_or(0, |span| span.start);
-            let place = self.place(at);
-            if !places.insert(place.1) {
+    /// Notes the first of `errors`, and one for each later line that is wrong by itself. The others
+    /// may only follow from the first, as from a bracket that is never closed.
+    fn note_syntax(&mut self, text: &str, mut errors: Vec<toml::de::Error>) {
+        let offset = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
+        errors.sort_by_key(offset);
+        errors.dedup_by_key(|error| self.place(offset(error)));
+        for (nth, error) in errors.iter().enumerate() {
+            let before = text.get(..offset(error)).unwrap_or_default();
+            let start = before.rfind('\n').map_or(0, |end| end + 1);
+            let line = text[start..].lines().next().unwrap_or_default();
+            if nth > 0 && DeTable::parse(line).is_ok() {
                 continue;
             }
-            let start =
-                text.get(..at).and_then(|before| before.rfind('\n')).map_or(0, |end| end + 1);
-            let line = text[start..].lines().next().unwrap_or_default().trim();
+            let place = self.place(offset(error));
             let bare = line.split_once('=').is_some_and(|(_, value)| !value.contains(['"', '\'']));
-            let hint = if text[start..].lines().next().is_some_and(|line| line.contains('\u{a0}')) {
+            let hint = if line.contains('\u{a0}') {
                 ". It has a no-break space, as text from a web page does: type a plain one"
             } else if bare {
                 ". A word or a value with a unit needs straight quotes, as in rate = \"100G\""
             } else {
                 ""
             };
-            let (cause, line) = (error.message(), printable(line));
+            let (cause, line) = (error.message(), printable(line.trim()));
             self.mistakes
                 .push(place.mistake(format!("this is not TOML ({cause}): {line:.80}{hint}")));
         }
@@ -111,7 +112,7 @@ impl<'a> Source<'a> {
 
     fn parse(mut self, text: &str) -> Result<Node> {
         let (table, errors) = DeTable::parse_recoverable(text);
-        self.note_syntax(text, &errors);
+        self.note_syntax(text, errors);
         let value = self.table(table.get_ref());
         ScenarioError::check(self.mistakes)?;
         Ok(Node { place: Place(self.name.into(), None), value })
