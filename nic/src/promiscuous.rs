@@ -42,6 +42,7 @@ impl Promiscuous {
             selector: Selector::Everything,
             more_blocks: &[],
             busy_poll: false,
+            receive_frames: 0,
             gids: &[],
             mtu,
             state: &NicState::read(&interface, &interface, &driver),

@@ -103,6 +103,8 @@ pub(crate) struct Target<'a> {
     /// The QP numbers of each thread after the first.
     pub more_blocks: &'a [u8],
     pub busy_poll: bool,
+    /// The frames that each receive ring should hold, where that is more than usual.
+    pub receive_frames: usize,
     pub gids: &'a [Gid],
     pub mtu: Mtu,
     /// What its NIC is set to.
@@ -153,7 +155,9 @@ impl Target<'_> {
         }
         drop(steering);
         let more = self.more_blocks.iter().map(|block| for_block(self.selector, *block));
-        let open = |selector| PacketLink::open(self.port.index, selector, PACKET_RING);
+        let most = rings::MOST_MEMORY / MAX_FRAME / (1 + self.more_blocks.len());
+        let frames = self.receive_frames.min(most).max(PACKET_RING);
+        let open = |selector| PacketLink::open(self.port.index, selector, frames);
         let links: io::Result<_> = [self.selector].into_iter().chain(more).map(open).collect();
         self.complete(links.map_err(packet_error(self.port))?, None, Datapath::Packet, rejected)
     }

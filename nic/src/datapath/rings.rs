@@ -4,6 +4,9 @@ use xroce_transport::wire::MAX_FRAME;
 
 use crate::host::Driver;
 
+/// A long path does not enlarge an interface's receive rings beyond this many bytes in all.
+pub const MOST_MEMORY: usize = 256 << 20;
+
 /// The receive chunks for each queue: enough to fill the hardware's ring, and to ride out a pause
 /// of 150 µs at line rate. A virtual link has no rate, and is fastest with few.
 pub fn rx_chunks(driver: &Driver) -> u32 {

@@ -8,7 +8,7 @@ use xroce_transport::wire::MAX_FRAME;
 
 use super::kernel::{SHARED_QUEUE, TAILROOM, WHOLE_FRAMES};
 use super::limits::Limits;
-use super::rings::{rx_chunks, tx_chunks};
+use super::rings::{MOST_MEMORY, rx_chunks, tx_chunks};
 use super::{Datapath, Target};
 use crate::host::claims::{self, Claim};
 use crate::host::merging::{self, MergingGuard};
@@ -153,7 +153,7 @@ impl Target<'_> {
             lanes.by_priority.map(|lane| if lane.by_socket { 0 } else { lane.queue })
         });
         let classes = self.state.classes().filter(|_| tx_queues != [0; 8]);
-        xsk::Options {
+        let usual = xsk::Options {
             interface: self.port.index,
             queues: self.driver.queues,
             sending_queues: classes.map_or(self.driver.queues, |classes| classes.end),
@@ -170,7 +170,22 @@ impl Target<'_> {
             busy_poll: self.busy_poll,
             tx_queues,
             driver_adds_tags: self.state.dcb_facts().tags_frames && self.state.uses_dcb(),
+        };
+        self.with_room_for_frames(usual)
+    }
+
+    /// Doubles the receive rings until they hold the frames that are asked for, or memory runs short.
+    fn with_room_for_frames(&self, mut options: xsk::Options) -> xsk::Options {
+        // A frame may take two chunks.
+        while (options.rx_ring as usize) < 2 * self.receive_frames {
+            let doubled = xsk::Options { rx_ring: 2 * options.rx_ring, ..options };
+            let memory = doubled.memory();
+            if memory > MOST_MEMORY || privileges::locked_memory_short_of(memory).is_some() {
+                break;
+            }
+            options = doubled;
         }
+        options
     }
 
     /// Binds the sockets, with multi-buffer if the MTU needs it and the kernel has it.

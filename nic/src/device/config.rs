@@ -32,6 +32,8 @@ pub struct DeviceConfig {
     pub dcbx: Option<Dcbx>,
     /// Whether its own calls run the NIC's driver, in place of interrupts. Not by default.
     pub busy_poll: bool,
+    /// The frames that each receive ring should hold, where that is more than usual.
+    pub(super) receive_frames: usize,
 }
 
 impl DeviceConfig {
@@ -48,6 +50,7 @@ impl DeviceConfig {
             dcqcn: DcqcnConfig::default(),
             dcbx: None,
             busy_poll: false,
+            receive_frames: 0,
         }
     }
 }

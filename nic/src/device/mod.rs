@@ -36,8 +36,8 @@ const LOOPBACK_INDEX: u32 = 1;
 const LOOPBACK_MAC: Mac = Mac(*b"\x02xroce");
 /// How often a busy device looks for changed routes and neighbours, for LLDP and for `xroce stat`.
 const WATCH_INTERVAL: Nanos = 20_000_000;
-/// The longest that a device which closes tries to get its last messages out.
-const HANG_UP: Nanos = 100_000_000;
+/// A device that closes gives up on peers that have answered nothing for this long.
+const HANG_UP: Nanos = 500_000_000;
 
 /// An RDMA device on an Ethernet interface, or on several. It dereferences to its [`Engine`], which
 /// has the verbs. Dropping it leaves nothing attached to an interface.
@@ -58,6 +58,8 @@ pub struct Device {
     next_watch: Nanos,
     /// The time at which it last took a frame.
     stamp: Nanos,
+    /// Its window before a long path enlarged its rings. What they gained is for that path.
+    usual_window: u32,
     epoch: Instant,
     _held: (Claim, Vec<Socket>),
 }
@@ -139,7 +141,8 @@ impl Device {
             .map(|path| usize::from(path.port().0))
             .map_or(0..self.planes.len(), |port| port..port + 1);
         // The other half is for ACKs, and for the READ that may overshoot a window.
-        (ports.map(|port| self.capacity(port)).min().unwrap_or(0) / 2) as u32
+        let half = ports.map(|port| self.capacity(port)).min().unwrap_or(0) / 2;
+        self.usual_window.min(half as u32)
     }
 
     /// The frames that can arrive on a port before any must be taken.
@@ -353,13 +356,23 @@ impl Device {
         self.next_watch = 0;
     }
 
-    /// Ends the connection manager's connections, and sends what is owed, without waiting for answers.
+    /// Ends the connection manager's connections, and waits for as long as their peers keep answering.
     #[doc(hidden)]
     pub fn hang_up(&mut self) {
-        let end = self.now() + HANG_UP;
         self.engine.cm().destroy_all();
-        while self.engine.is_owing() && self.now() < end {
-            self.transmit(self.now());
+        let mut fewest = usize::MAX;
+        let mut end = 0;
+        while self.engine.is_hanging_up() {
+            let left = self.engine.cm().disconnecting();
+            if left < fewest {
+                fewest = left;
+                end = self.now() + HANG_UP;
+            } else if self.now() >= end {
+                return;
+            }
+            if self.progress() == 0 {
+                self.wait(Duration::from_millis(10), []);
+            }
         }
     }
 

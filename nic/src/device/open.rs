@@ -9,6 +9,7 @@ use crate::datapath::packet_error;
 use crate::host::Dcbx;
 use crate::host::claims::{self, Claim};
 use crate::host::netlink::Monitor;
+use crate::link::Link;
 use crate::link::packet::PacketLink;
 use crate::link::wire::Wire;
 use crate::stat::Publisher;
@@ -73,6 +74,7 @@ impl Device {
                 publisher: None,
                 next_watch: 0,
                 stamp: 0,
+                usual_window: u32::MAX,
                 epoch,
                 _held: (claim, claims::hold_roce_port(config.udp_port)),
             };
@@ -80,6 +82,31 @@ impl Device {
             device.start(config.dcbx.filter(|_| thread == 0))?;
             set.push(device);
         }
+        Ok(set)
+    }
+
+    /// Opens a set anew, with receive rings for `frames` as far as memory allows. It must have no
+    /// QPs yet. Its clock, its capture and its [`window`](Self::window) stay as they are.
+    #[doc(hidden)]
+    pub fn with_larger_rings(
+        mut set: Vec<Self>,
+        config: &DeviceConfig,
+        frames: usize,
+    ) -> Result<Vec<Self>, Error> {
+        let has_room = |device: &Self| {
+            device.links[..device.planes.len()].iter().all(|link| link.capacity() >= frames)
+        };
+        let Some(first) = set.first_mut().filter(|first| !has_room(first)) else { return Ok(set) };
+        let (epoch, window, capture) = (first.epoch, first.window(None), first.set_capture(None));
+        let threads = set.len();
+        drop(set);
+        let config = DeviceConfig { receive_frames: frames, ..config.clone() };
+        let mut set = Self::open_set(&config, threads)?;
+        for device in &mut set {
+            device.epoch = epoch;
+            device.usual_window = window;
+        }
+        set[0].set_capture(capture);
         Ok(set)
     }
 

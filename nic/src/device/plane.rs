@@ -94,6 +94,7 @@ impl Plane {
             selector,
             more_blocks: &blocks[1..],
             busy_poll: config.busy_poll,
+            receive_frames: config.receive_frames,
             gids: &own,
             mtu,
             state: &state,

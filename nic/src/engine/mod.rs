@@ -2,6 +2,7 @@
 
 mod cm;
 mod endpoint;
+mod long_path;
 mod multipath;
 mod port;
 mod receive;
@@ -23,6 +24,7 @@ use xroce_transport::cm::{ConnectionManager, Stray};
 use xroce_transport::{Counters, Gid, Mac, NEVER, Nanos, PortId, Qp, Qpn, Transition, WindowId};
 
 pub use endpoint::{EndpointConfig, ProbeAnswer};
+pub use long_path::LongPath;
 pub use port::{Direction, PortConfig, PriorityCounters};
 pub use regions::Region;
 pub use status::QpStatus;
@@ -31,6 +33,7 @@ pub use verbs::{MAX_CQ_DEPTH, MAX_QPS, VerbsError};
 use crate::Capture;
 use crate::link::{BATCH, Link};
 use endpoint::Endpoint;
+use long_path::LongPaths;
 use multipath::Peers;
 use port::Port;
 use resources::Resources;
@@ -60,6 +63,7 @@ pub struct Engine {
     scheduler: Scheduler,
     timers: Timers,
     peers: Peers,
+    long_paths: LongPaths,
     endpoint: Endpoint,
     cm: ConnectionManager,
     strays: Vec<Stray>,
@@ -90,6 +94,7 @@ impl Engine {
             scheduler: Scheduler::default(),
             timers: Timers::default(),
             peers: Peers::default(),
+            long_paths: LongPaths::default(),
             endpoint: Endpoint::new(qpn_block),
             moved: HashMap::new(),
             counters: Counters::default(),
@@ -208,6 +213,9 @@ impl Engine {
         }
         if self.cm.deadline() <= now {
             self.run_cm(now);
+        }
+        if self.long_paths.due <= now {
+            self.follow_long_paths(now);
         }
         let mut sent = 0;
         for (port, link) in links.iter_mut().enumerate().take(self.ports.len()) {

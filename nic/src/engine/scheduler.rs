@@ -26,6 +26,8 @@ struct Group {
     members: usize,
     window: u32,
     in_flight: u32,
+    /// The packets that have been in flight, and no longer are.
+    retired: u64,
     ready: VecDeque<Entry>,
     /// It is in its queue.
     listed: bool,
@@ -33,8 +35,16 @@ struct Group {
 
 impl Group {
     fn new(queue: QueueId, peer: Option<Gid>) -> Self {
-        let ready = VecDeque::new();
-        Self { queue, peer, members: 0, window: u32::MAX, in_flight: 0, ready, listed: false }
+        Self {
+            queue,
+            peer,
+            members: 0,
+            window: u32::MAX,
+            in_flight: 0,
+            retired: 0,
+            ready: VecDeque::new(),
+            listed: false,
+        }
     }
 
     #[inline]
@@ -162,6 +172,19 @@ impl Scheduler {
         ticket.group = Some((id, window));
     }
 
+    /// Gives a requester's group another window.
+    pub fn resize(&mut self, ticket: &Ticket, window: u32) {
+        if let Some((id, _)) = ticket.group {
+            self.groups[id].window = window;
+            self.list(id);
+        }
+    }
+
+    /// How many packets of a requester's group have been acknowledged, or given up to be sent again.
+    pub fn retired(&self, ticket: &Ticket) -> Option<u64> {
+        ticket.group.map(|(id, _)| self.groups[id].retired)
+    }
+
     /// Forgets a QP.
     pub fn leave(&mut self, index: u16, ticket: &mut Ticket) {
         let Ticket { group, in_flight, queued } = std::mem::take(ticket);
@@ -211,6 +234,7 @@ impl Scheduler {
             let before = std::mem::replace(&mut ticket.in_flight, qp.in_flight());
             let group = &mut self.groups[id];
             group.in_flight = group.in_flight - before + ticket.in_flight;
+            group.retired += u64::from(before.saturating_sub(ticket.in_flight));
             self.list(id);
         }
     }

@@ -8,6 +8,7 @@ mod cores;
 mod dcb;
 mod driver;
 mod drops;
+mod echo;
 mod ethtool;
 mod features;
 #[doc(hidden)]
@@ -38,6 +39,7 @@ pub(crate) use routes::Routes;
 pub use {
     cores::{parse_cores, stay_near},
     dcb::{Dcb, DcbSettings},
+    echo::{Pinger, tcp_round_trip},
     features::{Features, HardwareStamps},
     lldp::LldpPort,
     pauses::HardwarePauses,

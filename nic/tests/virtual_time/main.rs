@@ -2,6 +2,7 @@
 
 mod access;
 mod flow;
+mod long_path;
 mod lossless;
 mod mrc;
 mod prediction;

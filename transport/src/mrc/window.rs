@@ -23,6 +23,7 @@ pub struct SharedWindow {
     max_packets: u32,
     bytes: u64,
     packets: u32,
+    retired: u64,
     by_plane: [u32; MAX_PLANES],
     /// The packets that QPs have been promised, and have not yet sent.
     promised: u32,
@@ -41,6 +42,7 @@ impl SharedWindow {
             max_packets: u32::MAX,
             bytes: 0,
             packets: 0,
+            retired: 0,
             by_plane: [0; MAX_PLANES],
             promised: 0,
             waiting: VecDeque::new(),
@@ -51,6 +53,16 @@ impl SharedWindow {
     pub fn admit(&mut self, members: usize, max_packets: u32) {
         self.waiting.reserve(members);
         self.max_packets = self.max_packets.min(max_packets);
+    }
+
+    /// Holds it to another number of packets.
+    pub fn resize(&mut self, max_packets: u32) {
+        self.max_packets = max_packets;
+    }
+
+    /// How many packets have arrived or been lost.
+    pub fn retired(&self) -> u64 {
+        self.retired
     }
 
     /// NSCC's window in bytes.
@@ -144,6 +156,7 @@ impl SharedWindow {
     pub(super) fn remove(&mut self, plane: u8, size: u16) {
         self.bytes -= u64::from(size);
         self.packets -= 1;
+        self.retired += 1;
         self.by_plane[usize::from(plane)] -= 1;
     }
 
