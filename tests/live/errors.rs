@@ -27,7 +27,7 @@ fn an_unusable_interface_gets_its_fix() {
         ("-d off", ["off is down", "`ip link set off up`"]),
         ("-d dark", ["dark has no carrier", "cable"]),
         ("-d bare", ["bare has no IPv4 address", "`ip address add ADDRESS/PREFIX dev bare`"]),
-        ("-d eth0 -x 2", ["even indexes are RoCEv1", "3 (10.0.0.1), 5 (fd00::1)"]),
+        ("-d eth0 -x 8", ["no RoCEv2 GID with index 9", "3 (10.0.0.1), 5 (fd00::1)"]),
         ("-d eth0 10.9.9.9", ["there is no route", "`ip route add 10.9.9.9 via GATEWAY`"]),
         ("-d eth0 10.0.0.2", ["Connection refused", "start the server first"]),
         ("-d eth0 --pcap /nowhere/x", ["cannot write the capture /nowhere/x", "No such file"]),

@@ -13,6 +13,7 @@ use super::driver::Driver;
 use super::load::Load;
 use super::settings::Settings;
 use super::team::{Job, News};
+use super::window::Window;
 use super::workload::{Endpoint, State};
 
 /// How often a thread says how far it is.
@@ -23,6 +24,7 @@ pub struct Order {
     pub settings: Settings,
     pub endpoint: Arc<Endpoint>,
     pub size: usize,
+    pub window: Window,
     pub news: Sender<News>,
 }
 
@@ -85,7 +87,7 @@ fn work(mut driver: Driver, orders: &[Order], signals: &Signals) -> Driver {
     let tell = |order: &Order, news| drop(order.news.send(news));
     let mut jobs = Vec::from_iter(orders.iter().map(|order| {
         (
-            Job::new(&order.settings, &order.endpoint, order.size, &driver.device),
+            Job::new(&order.settings, &order.endpoint, order.size, &order.window, &driver.device),
             order,
             State::Sending,
         )

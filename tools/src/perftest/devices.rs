@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 use xroce_nic::host::{self, Dcbx};
-use xroce_nic::{Datapath, Device, Mtu, Pausing};
+use xroce_nic::{Datapath, Device, DeviceConfig, Mtu, Path, Pausing};
 
 use super::driver::Driver;
 use super::settings::Settings;
 use super::setup::own_address;
+use super::window::Window;
 use super::workload::Endpoint;
 use crate::console::{Console, Usage};
 use crate::routing;
@@ -49,30 +50,75 @@ fn choose_cores(interface: &str, settings: &Settings, console: Console) -> Resul
     Ok(cores.into_iter().cycle().take(threads).collect())
 }
 
-/// Opens a device for each thread.
-pub fn open_driver(name: &str, settings: &Settings, console: Console) -> Result<Driver> {
+fn device_config(name: &str, settings: &Settings) -> Result<DeviceConfig> {
     let flags = &settings.flags;
     let mut config = routing::device_config(name, &flags.routing);
-    (config.datapath, config.link_rate, config.dcbx) =
-        (flags.datapath, flags.link_rate, flags.dcbx);
-    (config.priority_map, config.pfc) = (flags.priority_map.clone(), flags.pfc);
-    (config.dcqcn, config.busy_poll) = (flags.dcqcn.join(",").parse()?, flags.busy_poll);
+    config.datapath = flags.datapath;
+    config.link_rate = flags.link_rate;
+    config.dcbx = flags.dcbx;
+    config.priority_map = flags.priority_map.clone();
+    config.pfc = flags.pfc;
+    config.dcqcn = flags.dcqcn.join(",").parse()?;
+    config.busy_poll = flags.busy_poll;
+    Ok(config)
+}
+
+/// Opens a device for each thread.
+pub fn open_driver(name: &str, settings: &Settings, console: Console) -> Result<Driver> {
+    let config = device_config(name, settings)?;
     let cores = choose_cores(&config.interface, settings, console)?;
     // Before the buffers are touched, so that they are on the NIC's node.
-    host::stay_near(&config.interface);
-    let mut devices = Device::open_set(&config, settings.threads())?;
+    if !settings.flags.disable_numa && settings.flags.pin_cores.is_none() {
+        host::stay_near(&config.interface);
+    }
+    let devices = Device::open_set(&config, settings.threads())?;
+    check_device(&devices[0], settings, console)?;
+    // After the threads that serve `xroce stat` have begun, which need not share our core.
+    cores.iter().rev().try_for_each(|core| host::pin(*core)).context("cannot pin a thread")?;
+    Ok(drive(devices, &cores, settings))
+}
+
+/// Makes the receive rings hold all that a long path can have in flight. Else a thread that loses
+/// its CPU for a moment would lose packets, each at the cost of a round trip.
+pub fn make_room(mut driver: Driver, window: &Window, settings: &Settings) -> Result<Driver> {
+    if !window.grows() {
+        return Ok(driver);
+    }
+    let names = Vec::from_iter(driver.device.planes().iter().map(|it| &*it.interface().name));
+    let config = device_config(&names.join(","), settings)?;
+    let helpers = std::mem::take(&mut driver.helpers);
+    let (devices, cores): (Vec<_>, Vec<_>) =
+        [driver].into_iter().chain(helpers).map(|it| (it.device, it.core)).unzip();
+    // As on a short path, a window fills half of a ring.
+    let frames = 2 * window.most as usize * settings.clients();
+    let devices = Device::with_larger_rings(devices, &config, frames)?;
+    Ok(drive(devices, &Vec::from_iter(cores.into_iter().flatten()), settings))
+}
+
+/// The driver of the first of `devices`, with the others as its helpers.
+fn drive(mut devices: Vec<Device>, cores: &[usize], settings: &Settings) -> Driver {
     let qps = settings.qps() * settings.clients();
     for (thread, device) in devices.iter_mut().enumerate() {
         device.set_share((qps - thread).div_ceil(settings.threads()) as f64 / qps as f64);
     }
-    check_device(&devices[0], settings, console)?;
-    // After the threads that serve `xroce stat` have begun, which need not share our core.
-    cores.iter().rev().try_for_each(|core| host::pin(*core)).context("cannot pin a thread")?;
-    let drive = |(thread, device)| Driver::new(device, cores.get::<usize>(thread).copied());
-    let mut helpers = Vec::from_iter(devices.into_iter().enumerate().map(drive));
+    let with_core = |(thread, device)| Driver::new(device, cores.get::<usize>(thread).copied());
+    let mut helpers = Vec::from_iter(devices.into_iter().enumerate().map(with_core));
     let mut driver = helpers.remove(0);
     driver.helpers = helpers;
-    Ok(driver)
+    driver
+}
+
+/// Says so if the data's priority is lossy while others are not, which is seldom meant.
+pub fn uncovered_priority(device: &Device, path: &Path) -> Option<String> {
+    let (qos, network) = (&device.settings().0.qos, path.network());
+    let priority = qos.map.priority(network.class());
+    (!qos.pfc.is_empty() && !qos.pfc.has(priority)).then(|| {
+        format!(
+            "The data has DSCP {} and priority {priority}, and PFC covers only {}: no pause will stop it, so a full queue drops it. For a lossless run, choose a covered class with --dscp",
+            network.traffic_class >> 2,
+            qos.pfc
+        )
+    })
 }
 
 /// Finds at once whatever in the flags does not suit the device.

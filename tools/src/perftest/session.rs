@@ -3,8 +3,10 @@
 //! A client has one peer, and a server as many as `--clients` says. Each step of the handshake is
 //! taken with one peer after the other, and only the traffic with all at once.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result, bail};
-use xroce_nic::Mtu;
+use xroce_nic::{EvProfile, Mtu};
 
 use super::diagnosis::{self, Stop};
 use super::driver::Driver;
@@ -13,10 +15,12 @@ use super::meeting::{self, Door};
 use super::peer::{self, Channel, Script, Step};
 use super::report::{Report, Row};
 use super::settings::{Length, Settings};
-use super::setup;
+use super::setup::{self, Agreement};
 use super::spread::Spread;
+use super::window::Window;
 use super::workload::Outcome;
-use super::{managed, traffic};
+use super::{devices, managed, traffic};
+use crate::console;
 
 /// What this end has with one peer, beside their channel.
 pub struct Party {
@@ -28,12 +32,17 @@ pub struct Party {
     script: Script,
     /// The path MTU.
     pub mtu: Mtu,
+    pub window: Window,
+    /// The paths, if there is a choice of them.
+    pub evs: Option<EvProfile>,
     /// What each end measured for the latest size.
     pub own: Outcome,
     theirs: Option<Outcome>,
     /// This end has measured all that it will for that size, and its traffic ran to its end.
     pub measured: bool,
     pub finished: bool,
+    /// The test stopped before that size had its row.
+    owes_row: bool,
     /// The bytes that this end has checked, over all sizes.
     pub verified: u64,
 }
@@ -41,30 +50,49 @@ pub struct Party {
 pub fn run(settings: Settings, report: &mut Report) -> Result<()> {
     let (mut driver, mut door, first) = meeting::meet(&settings, report.console)?;
     let (mut channels, mut parties) = (Vec::new(), Vec::new());
-    let mut greeted = Some(first);
-    let mut gather = || {
-        while channels.len() < settings.clients() {
-            let (mut channel, version) = greeted
-                .take()
-                .map_or_else(|| door.admit(channels.len(), &settings, report.console), Ok)?;
-            // The last word before the traffic is kept back, so that all start together.
-            channel.hold(settings.clients() > 1);
-            channels.push(channel);
-            let number = channels.len();
-            parties.push(Party::join(
-                &mut driver,
-                (&mut channels[number - 1], version),
-                (&settings, number),
-                report,
-            )?);
+    let (mut greeted, mut outcome) = (Some(first), Ok(()));
+    while outcome.is_ok() && channels.len() < settings.clients() {
+        let admit = || door.admit(channels.len(), &settings, report.console);
+        let (mut channel, version) = match greeted.take().map_or_else(admit, Ok) {
+            Ok(greeted) => greeted,
+            Err(error) => {
+                outcome = Err(error);
+                break;
+            }
+        };
+        // The last word before the traffic is kept back, so that all start together.
+        channel.hold(settings.clients() > 1);
+        let mut agreed = settings.clone();
+        let agreement =
+            setup::agree(&driver.device, (&mut channel, version), &mut agreed, report.console);
+        if let (Ok(agreement), true) = (&agreement, parties.is_empty()) {
+            driver = devices::make_room(driver, &agreement.window, &agreed)?;
         }
-        Ok(())
-    };
-    let gathered = gather();
+        let number = channels.len() + 1;
+        let party = agreement.and_then(|agreement| {
+            Party::join(&mut driver, &mut channel, agreement, agreed, number, report)
+        });
+        outcome = party.map(|party| parties.push(party));
+        channels.push(channel);
+    }
     let outcome =
-        gathered.and_then(|()| converse(&mut driver, (&mut channels, &mut parties), door, report));
+        outcome.and_then(|()| converse(&mut driver, (&mut channels, &mut parties), door, report));
     driver.recall_crew();
-    diagnosis::conclude(&mut driver, (&mut channels, &parties), outcome, &settings, report)
+    diagnosis::conclude(&mut driver, (&mut channels, &parties), outcome, &settings, report)?;
+    if let Some(seconds) = settings.flags.wait_destroy {
+        report.console.note(format_args!("Waiting {seconds} seconds before releasing resources"));
+        keep_open(&mut driver, Duration::from_secs(seconds.into()));
+    }
+    Ok(())
+}
+
+/// Keeps the devices and their QPs for a while, so that `xroce stat` can show them.
+fn keep_open(driver: &mut Driver, time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time && !console::interrupted() {
+        driver.devices().for_each(|device| _ = device.progress());
+        driver.device.wait(Duration::from_millis(20), []);
+    }
 }
 
 fn converse(
@@ -93,10 +121,11 @@ fn converse(
                 party.follow(driver, channel, |script| &script.after_traffic)
             })
         });
-        for (channel, party) in channels.iter().zip(&*parties) {
-            party.print_row(channel, followed.is_err(), report)?;
-        }
+        parties.iter_mut().for_each(|party| party.owes_row = followed.is_err());
         followed?;
+        for (channel, party) in channels.iter().zip(&*parties) {
+            party.print_row(channel, report)?;
+        }
         channels
             .iter()
             .zip(&*parties)
@@ -106,23 +135,22 @@ fn converse(
         party.follow(driver, channel, |script| &script.closing)?;
         // A perftest client tells a server that saw no completions only its last row, and only now.
         if party.script.closing.contains(&Step::Report) && !party.settings.sends() {
-            party.print_row(channel, false, report)?;
+            party.print_row(channel, report)?;
         }
     }
     Ok(())
 }
 
 impl Party {
-    /// Agrees with the `number`th peer, and connects to it.
+    /// Connects to the `number`th peer.
     fn join(
         driver: &mut Driver,
-        (channel, version): (&mut Channel, Option<String>),
-        (settings, number): (&Settings, usize),
+        channel: &mut Channel,
+        mut agreement: Agreement,
+        settings: Settings,
+        number: usize,
         report: &mut Report,
     ) -> Result<Self> {
-        let mut settings = settings.clone();
-        let mut agreement =
-            setup::agree(&driver.device, (channel, version), &mut settings, report.console)?;
         let script = if channel.is_xroce() {
             Script::with_xroce()
         } else {
@@ -140,14 +168,19 @@ impl Party {
             name: String::new(),
             script,
             mtu: agreement.opening.mtu,
+            window: agreement.window,
+            evs: None,
             own: Outcome::default(),
             theirs: None,
             measured: false,
             finished: false,
+            owes_row: false,
             verified: 0,
         };
         party.follow(driver, channel, |script| &script.before_keys)?;
         setup::connect(driver, channel, &mut party.qps, (&mut agreement, &party.settings))?;
+        party.window = agreement.window;
+        party.evs.clone_from(&agreement.evs);
         let address = party.qps.first().remote.gid;
         party.name = if party.settings.clients() > 1 {
             format!("{number}:{address}")
@@ -155,6 +188,10 @@ impl Party {
             address.to_string()
         };
         report.begin(&party, driver, &agreement)?;
+        let path = party.qps.first().destination.filter(|_| number == 1).map(|it| it.path);
+        if let Some(note) = path.and_then(|it| devices::uncovered_priority(&driver.device, &it)) {
+            report.diagnose("uncovered_priority", &note);
+        }
         party.follow(driver, channel, |script| &script.after_keys).map(|()| party)
     }
 
@@ -199,13 +236,46 @@ impl Party {
         Ok(())
     }
 
+    /// Whether a row needs what the peer has measured, beside this end's own figures.
+    pub fn needs_both_ends(&self) -> bool {
+        let settings = &self.settings;
+        !settings.test.latency && (settings.flags.bidirectional || !settings.is_reliable())
+    }
+
     /// Reports the latest size, if it has anything to show.
-    fn print_row(&self, channel: &Channel, stopped: bool, report: &mut Report) -> Result<()> {
+    fn print_row(&self, channel: &Channel, report: &mut Report) -> Result<()> {
         let Some(mut row) = Row::new(self, &self.own, self.theirs.as_ref()) else { return Ok(()) };
-        let both_ways = self.settings.flags.bidirectional && self.theirs.is_none();
-        row.partial = stopped && (!self.measured || both_ways);
         row.delivery = self.delivery(channel);
-        if row.iterations() == 0 && row.partial { Ok(()) } else { report.row(row) }
+        let (size, rate) = (row.size(), row.message_rate().filter(|_| self.settings.sends()));
+        report.row(row)?;
+        // Small messages would each repeat it.
+        let is_last = size >= self.settings.size as u64;
+        if let Some(note) = rate.and_then(|rate| self.window.limit(&self.settings, size, rate))
+            && is_last
+        {
+            report.diagnose("in_flight_limit", &note);
+        }
+        Ok(())
+    }
+
+    /// Reports the size in which the test stopped, with what the peer has said in its farewell.
+    pub fn print_last_row(&self, channel: &Channel, report: &mut Report) -> Result<()> {
+        let size = |outcome: &Outcome| Some(outcome.sent.or(outcome.received)?.size);
+        let farewell = channel.farewell.as_ref().and_then(|farewell| farewell.outcome.as_ref());
+        let farewell = farewell.filter(|it| self.needs_both_ends() && size(it) == size(&self.own));
+        let row = Row::new(self, &self.own, self.theirs.as_ref().or(farewell));
+        let Some(mut row) = row.filter(|_| self.owes_row) else { return Ok(()) };
+        row.partial = !self.measured || (self.needs_both_ends() && self.theirs.is_none());
+        row.delivery = self.delivery(channel);
+        if row.iterations() == 0 && row.partial {
+            return Ok(());
+        }
+        if self.settings.flags.bidirectional && row.directions().is_none() {
+            report.console.warn(
+                "the peer has not told its rate, so the last row has only this end's direction",
+            );
+        }
+        report.row(row)
     }
 
     /// How many SENDs and WRITEs were posted for the latest size, and how many of them arrived,

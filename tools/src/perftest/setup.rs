@@ -4,12 +4,13 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail, ensure};
 use xroce_nic::wire::lldp::App;
-use xroce_nic::{Device, Error, EvProfile, MrcParams, Path, PathConfig, Qpn};
+use xroce_nic::{Device, Error, EvProfile, MrcParams, Mtu, Nanos, Path, PathConfig, Qpn};
 
 use super::driver::Driver;
-use super::peer::{self, Channel, Hello, MrcHello, Opening, PATIENCE};
+use super::peer::{self, Channel, Hello, LengthFlags, MrcHello, Opening, PATIENCE};
 use super::settings::Settings;
 use super::spread::Spread;
+use super::window::{self, Window};
 use super::workload::{Endpoint, Key};
 use crate::console::{Console, Usage};
 use crate::routing;
@@ -37,6 +38,7 @@ pub struct Agreement {
     pub pcp: u8,
     /// The paths, if there is a choice of them.
     pub evs: Option<EvProfile>,
+    pub window: Window,
 }
 
 /// Our address before the peer's is known: the one asked for, or else the one that the route to
@@ -75,10 +77,9 @@ pub fn agree(
     let mtu = settings.routing.fit_mtu(mtu, device, console)?;
     let opening = peer::open(channel, version.as_deref(), mtu, settings)?;
     settings.fit_to(opening.mtu).into_iter().for_each(|warning| console.warn(warning));
-    let handshake = channel.addresses()?.0;
+    let (handshake, mut peer_address) = channel.addresses()?;
     let mut address = own_address(device, settings, Some(handshake))?;
-    let mut hello = Hello::new(settings, device.window(None), address);
-    hello.mrc = settings.sprays().then_some(MrcHello::new(&settings.mrc()?, device));
+    let address_chosen = settings.flags.gid_index.is_some() || settings.flags.ipv6;
     let mut tclass = settings.tclass;
     let peer = match version {
         Some(_) if settings.flags.verify_data => {
@@ -89,29 +90,72 @@ pub fn agree(
         }
         Some(version) => Peer::Perftest { version },
         None => {
-            let theirs = channel.exchange(&serde_json::to_vec(&hello)?, PATIENCE)?;
-            let theirs: Hello =
-                serde_json::from_slice(&theirs).context("the peer's greeting is damaged")?;
+            let theirs = trade_greetings(device, channel, settings, address)?;
             theirs.check(settings)?;
             settings.agree_to_verify(theirs.verify_data);
             if theirs.lab_srv6 {
                 settings.routing.join_srv6();
             }
             tclass = tclass.or(theirs.tclass);
-            let undecided =
-                !hello.address_chosen && (theirs.address_chosen || address != handshake);
+            let undecided = !address_chosen && (theirs.address_chosen || address != handshake);
             if let Some(destination) = theirs.address.filter(|_| undecided) {
                 address = device.source_for(destination).unwrap_or(address);
             }
+            peer_address = theirs.address.unwrap_or(peer_address);
+            channel.takes_notices = theirs.takes_notices;
             Peer::Xroce(theirs)
         }
     };
     // The server hears the client's address before it must tell its own.
-    let address_open = !hello.address_chosen && !settings.is_client() && !settings.flags.rdma_cm;
+    let address_open = !address_chosen && !settings.is_client() && !settings.flags.rdma_cm;
     let advised = device.lldp().and_then(|lldp| App::roce_priority(lldp.agent().adopted_apps()));
     let (tclass, pcp) =
         (tclass.unwrap_or(DEFAULT_TCLASS), settings.flags.pcp.or(advised).unwrap_or(0));
-    Ok(Agreement { peer, opening, address, address_open, tclass, pcp, evs: None })
+    let round_trip = window::round_trip(device, channel, peer_address);
+    let window = choose_window(device, &peer, settings, opening.mtu, round_trip);
+    window.fit_timeout(settings);
+    Ok(Agreement { peer, opening, address, address_open, tclass, pcp, evs: None, window })
+}
+
+/// Trades greetings with another xroce. A server that was given no length takes its client's.
+fn trade_greetings(
+    device: &Device,
+    channel: &mut Channel,
+    settings: &mut Settings,
+    address: IpAddr,
+) -> Result<Hello> {
+    let greet = |channel: &mut Channel, settings: &Settings| -> Result<()> {
+        let mut hello = Hello::new(settings, device.window(None), address);
+        hello.mrc = settings.sprays().then_some(MrcHello::new(&settings.mrc()?, device));
+        channel.send(&serde_json::to_vec(&hello)?);
+        Ok(())
+    };
+    if settings.is_client() {
+        greet(channel, settings)?;
+    }
+    let theirs: Hello = serde_json::from_slice(&channel.receive(0, PATIENCE)?)
+        .context("the peer's greeting is damaged")?;
+    if !settings.is_client() {
+        let LengthFlags { iters, duration, margin } = theirs.length;
+        settings.take_length(iters, duration, margin)?;
+        greet(channel, settings)?;
+    }
+    Ok(theirs)
+}
+
+fn choose_window(
+    device: &Device,
+    peer: &Peer,
+    settings: &Settings,
+    mtu: Mtu,
+    round_trip: Nanos,
+) -> Window {
+    let theirs = match peer {
+        Peer::Xroce(hello) => hello.window_for(settings.threads_per_peer()),
+        Peer::Perftest { .. } => None,
+    };
+    let least = device.window(None).min(theirs.unwrap_or(u32::MAX));
+    Window::new(settings, device, mtu, least, round_trip)
 }
 
 /// The way for the `index`th QP. An MRC QP gets all the paths, and others one each, in turn.
@@ -190,6 +234,11 @@ pub fn connect(
             None => connect_qp(index, driver.on_mut(thread), endpoint, (agreement, settings))?,
         }
     }
+    if let Some(path) = agreement.window.long_path() {
+        for (thread, endpoint) in qps.shares() {
+            driver.on_mut(thread).cover_round_trip(&Vec::from_iter(endpoint.qps()), path)?;
+        }
+    }
     Ok(())
 }
 
@@ -207,10 +256,11 @@ pub fn connect_qp(
     (config.source, config.traffic_class) = (Some(agreement.address), agreement.tclass);
     (config.pcp, config.hop_limit) = (agreement.pcp, settings.flags.hop_limit);
     let path = find_path(device, (number, local.qpn, config), agreement, settings)?;
-    let window = match &agreement.peer {
-        Peer::Xroce(hello) => hello.window_for(settings.threads_per_peer()).unwrap_or(u32::MAX),
-        _ => u32::MAX,
-    };
-    let window = settings.flags.window.unwrap_or(window.min(device.window(Some(&path))));
+    // The way to a peer on this host has a ring of its own.
+    if settings.flags.window.is_none() && device.window(Some(&path)) < agreement.window.least {
+        agreement.window.least = device.window(Some(&path));
+        agreement.window.most = agreement.window.least;
+    }
+    let window = agreement.window.to_connect_with();
     endpoint.connect(index, (path, agreement.opening.mtu, window), settings, device)
 }

@@ -9,6 +9,7 @@ use super::crew::Order;
 use super::driver::Driver;
 use super::session::Party;
 use super::settings::{Length, Settings};
+use super::window::Window;
 use super::workload::{self, Endpoint, Outcome, State, Workload};
 
 /// How far a workload is.
@@ -46,9 +47,10 @@ impl<'a> Job<'a> {
         settings: &'a Settings,
         endpoint: &'a Endpoint,
         size: usize,
+        window: &Window,
         engine: &Engine,
     ) -> Self {
-        let workload = workload::start(settings, endpoint, size, engine);
+        let workload = workload::start(settings, endpoint, size, window, engine);
         Self { workload, endpoint, bytes_before: bytes(endpoint, engine) }
     }
 
@@ -86,11 +88,12 @@ impl<'a> Team<'a> {
         let (settings, mut own, mut remotes) = (&party.settings, None, Vec::new());
         for (thread, endpoint) in party.qps.shares() {
             let Some(helper) = thread.checked_sub(1) else {
-                own = Some(Job::new(settings, endpoint, size, engine));
+                own = Some(Job::new(settings, endpoint, size, &party.window, engine));
                 continue;
             };
             let ((news, heard), endpoint) = (mpsc::channel(), endpoint.clone());
-            orders[helper].push(Order { settings: settings.clone(), endpoint, size, news });
+            let (settings, window) = (settings.clone(), party.window);
+            orders[helper].push(Order { settings, endpoint, size, window, news });
             let (state, progress) = (State::Sending, Progress::default());
             remotes.push(Remote { news: heard, state, progress, period: None });
         }

@@ -1,19 +1,21 @@
 //! Runs one size's workloads, one for each peer, until both ends of each are through.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::Result;
+use indicatif::HumanCount;
 use xroce_nic::{NEVER, Nanos};
 
 use super::crew::Order;
 use super::diagnosis::Stop;
 use super::driver::Driver;
-use super::peer::Channel;
-use super::report::{Report, Row};
+use super::peer::{Channel, Notice};
+use super::report::{Report, Row, show_message_size};
 use super::session::Party;
 use super::settings::{Length, SECOND, Settings};
 use super::team::{self, Team};
-use super::workload::State;
+use super::workload::{Outcome, State};
 use crate::progress::Progress;
 
 /// UC and UD messages may still be on their way for this long after the sender has finished.
@@ -32,6 +34,8 @@ struct Run<'a> {
     /// An xroce peer has been told that this end has sent all that it will.
     told: bool,
     over: bool,
+    /// The periods of an endless run whose rows wait for the peer's side of them.
+    periods: VecDeque<Outcome>,
 }
 
 /// Runs the `nth` size, and leaves what it measured with each party.
@@ -87,11 +91,9 @@ fn drive(
                 channel.check()?;
                 driver.device.check_mtu(run.size.min(run.party.mtu.bytes()))?;
                 run.over = run.is_over(channel, driver)?;
-                let period = run
-                    .team
-                    .take_period(now)
-                    .and_then(|outcome| Row::new(run.party, &outcome, None));
-                period.map(|row| report.row(row)).transpose()?;
+                while let Some(row) = run.take_row(now, channel) {
+                    report.row(row)?;
+                }
             }
         }
         let Some(first) = runs.iter().find(|run| !run.over) else { return Ok(()) };
@@ -107,7 +109,22 @@ impl<'a> Run<'a> {
     fn new(party: &'a Party, nth: usize, driver: &Driver, orders: &mut [Vec<Order>]) -> Self {
         let (size, start) = (party.settings.sizes()[nth], driver.now);
         let team = Team::new(party, size, &driver.device, orders);
-        Self { party, team, size, start, state: State::Sending, told: false, over: false }
+        let (state, periods) = (State::Sending, VecDeque::new());
+        Self { party, team, size, start, state, told: false, over: false, periods }
+    }
+
+    /// The row of a period of an endless run, once all is known that it shows.
+    fn take_row(&mut self, now: Nanos, channel: &mut Channel) -> Option<Row> {
+        if !channel.takes_notices || !self.party.needs_both_ends() {
+            return Row::new(self.party, &self.team.take_period(now)?, None);
+        }
+        if let Some(own) = self.team.take_period(now) {
+            channel.send_notice(&Notice::Period(own.clone()));
+            self.periods.push_back(own);
+        }
+        self.periods.front()?;
+        let Notice::Period(theirs) = channel.take_notice()? else { return None };
+        Row::new(self.party, &self.periods.pop_front()?, Some(&theirs))
     }
 
     #[inline]
@@ -140,7 +157,10 @@ impl<'a> Run<'a> {
             }
             Length::Endless { .. } => (0.0, moved),
         };
-        (fraction, format!("{messages} messages of {} bytes", self.size))
+        (
+            fraction,
+            format!("{} messages of {}", HumanCount(messages), show_message_size(self.size as u64)),
+        )
     }
 
     /// Whether nothing more will come. Fails if something should have.
@@ -148,8 +168,9 @@ impl<'a> Run<'a> {
         let settings: &Settings = &self.party.settings;
         let (idle, reliable, peer_finished) =
             (driver.all_idle(), settings.is_reliable(), channel.has_message());
+        let has_settled = idle >= SETTLE + self.party.window.round_trip;
         let over = match self.state {
-            _ if channel.is_xroce() => self.told && peer_finished && (reliable || idle >= SETTLE),
+            _ if channel.is_xroce() => self.told && peer_finished && (reliable || has_settled),
             State::Receiving if peer_finished => idle >= 10 * SETTLE,
             // A perftest server never speaks first, and with -b both ends may be missing messages.
             State::Receiving if !reliable && !settings.flags.infinite => {
@@ -170,7 +191,7 @@ impl<'a> Run<'a> {
             Some(since) if channel.is_xroce() || since.elapsed() >= LAST_WORDS => {
                 Err(Stop::PeerClosed)
             }
-            _ if idle >= patience => Err(Stop::Silence),
+            _ if idle >= patience.saturating_add(settings.flags.latency_gap) => Err(Stop::Silence),
             _ => Ok(false),
         }
     }

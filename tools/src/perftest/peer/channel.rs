@@ -15,7 +15,7 @@ use nix::poll::{PollFd, PollFlags, ppoll};
 use socket2::{SockAddr, Socket};
 
 use super::relay::Relay;
-use super::{Farewell, PATIENCE};
+use super::{Farewell, Notice, PATIENCE};
 use crate::console;
 use crate::perftest::diagnosis::Stop;
 
@@ -28,6 +28,7 @@ const MAX_MESSAGES: usize = 16;
 pub const READ_SIZE: usize = 4096;
 const MESSAGE: u8 = 0;
 const FAREWELL: u8 = 1;
+const NOTICE: u8 = 2;
 
 pub fn await_readable(socket: &impl AsFd, timeout: Duration) {
     // However it ends, the caller looks again.
@@ -59,6 +60,9 @@ pub struct Channel {
     /// If set, the latest message waits here until the peer's answer to it is needed.
     held: Option<Vec<u8>>,
     messages: VecDeque<Vec<u8>>,
+    /// The peer has said that it knows notices.
+    pub takes_notices: bool,
+    notices: VecDeque<Notice>,
     pub farewell: Option<Farewell>,
     /// When the connection was found to have ended.
     pub closed: Option<Instant>,
@@ -76,6 +80,8 @@ impl Channel {
             unread,
             held: None,
             messages,
+            takes_notices: false,
+            notices: VecDeque::new(),
             farewell: None,
             closed: None,
         }
@@ -122,6 +128,11 @@ impl Channel {
         Ok(ip(self.stream.local_addr()).zip(ip(self.stream.peer_addr())).ok_or(Stop::PeerClosed)?)
     }
 
+    /// The least round trip so far, if the connection is TCP.
+    pub fn round_trip(&self) -> Option<Duration> {
+        xroce_nic::host::tcp_round_trip(&self.stream).ok()
+    }
+
     /// What to sleep on, unless nothing more can come.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         (self.closed.is_none()
@@ -139,6 +150,15 @@ impl Channel {
         // What was kept back would start the peer's traffic.
         self.held = None;
         self.send_as(FAREWELL, &serde_json::to_vec(farewell).unwrap_or_default());
+    }
+
+    pub fn send_notice(&mut self, notice: &Notice) {
+        self.send_as(NOTICE, &serde_json::to_vec(notice).unwrap_or_default());
+    }
+
+    /// The oldest notice that has been read.
+    pub fn take_notice(&mut self) -> Option<Notice> {
+        self.notices.pop_front()
     }
 
     fn send_as(&mut self, kind: u8, message: &[u8]) {
@@ -174,6 +194,12 @@ impl Channel {
             match kind {
                 FAREWELL => {
                     self.farewell = Some(serde_json::from_slice(&message).unwrap_or_default())
+                }
+                NOTICE => {
+                    if self.notices.len() == MAX_MESSAGES {
+                        self.notices.pop_front();
+                    }
+                    self.notices.extend(serde_json::from_slice(&message).ok());
                 }
                 _ => self.messages.push_back(message),
             }

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use xroce_nic::{Audit, Device, MrcConfig, MrcOffer, Plane, PortId, Rate};
 
 use crate::console::Usage;
+use crate::perftest::diagnosis::SurveyStep;
 use crate::perftest::settings::Settings;
+use crate::perftest::workload::Outcome;
 
 /// Follows the opening.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -30,6 +32,19 @@ pub struct Hello {
     /// It takes the uSID paths of its lab.
     pub lab_srv6: bool,
     pub mrc: Option<MrcHello>,
+    /// It knows [`Notice`]s.
+    pub takes_notices: bool,
+    /// For a server that was given none of them.
+    pub length: LengthFlags,
+}
+
+/// `-n`, `-D` and `-f` as they were given.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LengthFlags {
+    pub iters: Option<u64>,
+    pub duration: Option<u32>,
+    pub margin: Option<u32>,
 }
 
 /// What MRC's two ends must know of each other.
@@ -78,6 +93,12 @@ impl Hello {
             address_chosen: settings.flags.gid_index.is_some() || settings.flags.ipv6,
             lab_srv6: settings.routing.flags.srv6,
             mrc: None,
+            takes_notices: true,
+            length: LengthFlags {
+                iters: settings.flags.iters,
+                duration: settings.flags.duration,
+                margin: settings.flags.margin,
+            },
         }
     }
 
@@ -110,6 +131,15 @@ impl Hello {
     }
 }
 
+/// What an end says outside the steps of the handshake.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Notice {
+    /// What it measured in a period of an endless run.
+    Period(Outcome),
+    Survey(SurveyStep),
+}
+
 /// Why an end stopped early.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -139,4 +169,6 @@ pub struct Farewell {
     pub verified: u64,
     /// On MRC, the most packets by which one that it received had been overtaken.
     pub reorder_depth: Option<u64>,
+    /// What it had measured of the latest size.
+    pub outcome: Option<Outcome>,
 }

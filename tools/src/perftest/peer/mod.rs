@@ -9,7 +9,7 @@ mod script;
 mod tcp;
 
 pub use channel::{Channel, GLANCE, check_patience};
-pub use extension::{Farewell, Hello, MrcHello, Trouble};
+pub use extension::{Farewell, Hello, LengthFlags, MrcHello, Notice, Trouble};
 pub use handshake::{Opening, PATIENCE, exchange_reports, greet, open};
 pub use lobby::Lobby;
 pub use relay::{Port, next_event, request};

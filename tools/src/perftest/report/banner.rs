@@ -11,6 +11,7 @@ use crate::perftest::session::Party;
 use crate::perftest::settings::Settings;
 use crate::perftest::setup::{Agreement, Peer};
 use crate::perftest::spread::Spread;
+use crate::perftest::window::Window;
 use crate::perftest::workload::Key;
 
 #[derive(Default)]
@@ -38,6 +39,7 @@ impl Banner {
         banner.thread_line(settings, &cores);
         banner.path_lines(settings, device, &path, agreement)?;
         banner.rate_lines(settings, device, &path, agreement);
+        banner.window_line(settings, &party.window);
         banner.lossless_lines(settings, device, agreement);
         banner.mrc_lines(settings, agreement)?;
         banner.address_lines(settings, qps)?;
@@ -65,6 +67,7 @@ impl Banner {
     fn perftest_lines(&mut self, settings: &Settings, device: &Device, agreement: &Agreement) {
         let (flags, latency) = (&settings.flags, settings.test.latency);
         let verb = match settings.test.verb {
+            Verb::Send if flags.send_with_imm => "Send_imm".into(),
             Verb::Send => "Send".into(),
             Verb::Write if flags.write_with_imm => "RDMA_Write_imm".into(),
             Verb::Write => "RDMA_Write".into(),
@@ -87,6 +90,11 @@ impl Banner {
         let depths = [
             (settings.sends(), ("TX depth", "TX_depth"), settings.tx_depth),
             (flags.post_list > 1, ("Post List", "Post_List"), flags.post_list),
+            (
+                flags.recv_post_list > 1,
+                ("Recv Post List", "Recv_Post_List"),
+                settings.receive_list(),
+            ),
             (settings.receives(), ("RX depth", "RX_depth"), settings.rx_depth),
             (!latency, ("CQ Moderation", "CQ_Moderation"), settings.cq_moderation()),
         ];
@@ -187,6 +195,23 @@ impl Banner {
         ]);
     }
 
+    fn window_line(&mut self, settings: &Settings, window: &Window) {
+        if !settings.is_reliable() {
+            return;
+        }
+        let Window { least, most, round_trip, .. } = *window;
+        let milliseconds = round_trip as f64 / 1e6;
+        let growth = match window.grows() {
+            true => format!(", and up to {most} to fill a round trip of {milliseconds:.1} ms"),
+            false if window.is_long() => format!(", on a round trip of {milliseconds:.1} ms"),
+            false => String::new(),
+        };
+        self.line(("Window", "Window"), least, &format!(" packets{growth}"));
+        self.info.insert("Window_max".into(), most.into());
+        let seconds = (round_trip > 0).then_some(round_trip as f64 / 1e9);
+        self.info.insert("Round_trip".into(), seconds.into());
+    }
+
     fn path_lines(
         &mut self,
         settings: &Settings,
@@ -261,7 +286,12 @@ impl Banner {
             Pausing::Software => "xroce obeys and sends pause frames",
             _ => "the NIC pauses in hardware",
         };
-        self.text("PFC", format_args!("on {}; {who}", port.qos.pfc));
+        match port.qos.pfc.iter().count() {
+            0 => self.text("PFC", "off"),
+            8 => self.text("PFC", format_args!("on all priorities; {who}")),
+            1 => self.text("PFC", format_args!("on priority {}; {who}", port.qos.pfc)),
+            _ => self.text("PFC", format_args!("on priorities {}; {who}", port.qos.pfc)),
+        }
         self.info.extend([
             ("PFC".into(), port.qos.pfc.iter().collect()),
             ("Pausing".into(), json!(device.pausing().to_string())),

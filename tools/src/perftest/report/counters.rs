@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use indicatif::HumanCount;
 use serde_json::{Map, Value, json};
 use xroce_nic::{Counter, CounterKind, Counters, PriorityCounters};
 
@@ -19,7 +20,7 @@ pub fn table(
 ) -> String {
     let shown = or_unavailable;
     let line = |name: &str, ours: String, theirs_too: String| {
-        format!(" {name:<32}{ours:>16}{:>16}", theirs.map_or(String::new(), |_| theirs_too))
+        format!(" {name:<32}{ours:>16} {:>15}", theirs.map_or(String::new(), |_| theirs_too))
             .trim_end()
             .to_owned()
     };
@@ -28,7 +29,12 @@ pub fn table(
         let peer = theirs.and_then(|theirs| theirs.get(counter.name()).copied());
         if value > 0 || peer > Some(0) || matches!(counter, Counter::TxPackets | Counter::RxPackets)
         {
-            lines.push(line(counter.name(), value.to_string(), shown(peer)));
+            // Bytes are multiples of the size, by which scripts search for their row.
+            let show = |value: Option<u64>| match value {
+                Some(bytes) if counter.name().ends_with("_bytes") => HumanCount(bytes).to_string(),
+                _ => shown(value),
+            };
+            lines.push(line(counter.name(), show(Some(value)), show(peer)));
         }
     }
     for (priority, counters) in priorities.iter().enumerate() {

@@ -17,6 +17,28 @@ enum Measure {
     Latency(Latency),
 }
 
+impl Measure {
+    fn bandwidth(settings: &Settings, own: &Outcome, theirs: Option<&Outcome>) -> Option<Self> {
+        // A UC or UD send completes when it leaves, which says nothing of the path.
+        let delivered = |sent: Option<Bandwidth>, arrived: Option<Bandwidth>| match arrived {
+            Some(arrived) if !settings.is_reliable() => {
+                Some(sent?.as_arrived(arrived, settings.length))
+            }
+            _ => sent,
+        };
+        let outbound = delivered(own.sent, theirs.and_then(|theirs| theirs.received));
+        let inbound = delivered(theirs.and_then(|theirs| theirs.sent), own.received);
+        let receives = own.received.filter(|_| settings.receives());
+        let (there, back) = match outbound {
+            Some(outbound) => (outbound, inbound.or(receives)),
+            // As in perftest, a server times its own receives.
+            None if settings.is_reliable() => (receives.or(inbound)?, None),
+            None => (inbound.or(receives)?, None),
+        };
+        Some(Self::Bandwidth(there, back.filter(|_| settings.flags.bidirectional)))
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Row {
     measure: Measure,
@@ -40,13 +62,9 @@ impl Row {
     pub fn new(party: &Party, own: &Outcome, theirs: Option<&Outcome>) -> Option<Self> {
         let (settings, client) =
             (&party.settings, (party.settings.clients() > 1).then(|| party.name.clone()));
-        let their_rate = theirs.and_then(|theirs| theirs.sent);
         let measure = match settings.test.latency {
             true => Measure::Latency(own.latency.clone().or_else(|| theirs?.latency.clone())?),
-            false => {
-                let back = their_rate.or(own.received).filter(|_| settings.flags.bidirectional);
-                Measure::Bandwidth(own.sent.or(own.received).or(their_rate)?, back)
-            }
+            false => Measure::bandwidth(settings, own, theirs)?,
         };
         let verified = own.verified.saturating_add(theirs.map_or(0, |theirs| theirs.verified));
         let cpu_limited =
@@ -77,8 +95,16 @@ impl Row {
         }
     }
 
+    /// The messages a second of the first direction.
+    pub fn message_rate(&self) -> Option<f64> {
+        match &self.measure {
+            Measure::Bandwidth(bandwidth, _) => Some(bandwidth.rate),
+            Measure::Latency(_) => None,
+        }
+    }
+
     /// With -b, a row for each direction.
-    pub(super) fn directions(&self) -> Option<[(&'static str, Self); 2]> {
+    pub fn directions(&self) -> Option<[(&'static str, Self); 2]> {
         let Measure::Bandwidth(there, Some(back)) = self.measure else { return None };
         let one_way =
             |bandwidth| Self { measure: Measure::Bandwidth(bandwidth, None), ..self.clone() };
@@ -232,8 +258,8 @@ impl Layout {
             let (found, limit) = (self.number(row, what), limit.unwrap_or(0.0));
             ensure!(
                 found >= limit,
-                "{found:.6} {unit} at {} bytes is below the {limit} that {flag} demands",
-                row.size()
+                "{found:.6} {unit} at {} is below the {limit} that {flag} demands",
+                super::show_message_size(row.size())
             );
         }
         Ok(())

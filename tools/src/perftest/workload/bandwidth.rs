@@ -5,16 +5,21 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use xroce_nic::{Engine, NEVER, Nanos};
 
-use super::depth::Depth;
+use super::arrivals::Arrivals;
+use super::backlog::Backlog;
 use super::inbox::Inbox;
-use super::meter::{Meter, Peak};
+use super::limiter::Limiter;
+use super::meter::Meter;
+use super::peak::{self, Peak};
 use super::{Bandwidth, Endpoint, Outcome, State, Workload, next_completion};
 use crate::perftest::settings::{Length, Settings};
+use crate::perftest::window::Window;
 
 /// perftest computes no peak for more messages on a QP than this.
 const PEAK_MESSAGES: u64 = 20_000;
-/// Nor do we for more than this over all QPs, to bound the memory.
-const PEAK_TOTAL: u64 = 1 << 20;
+/// Where a peak goes by completions alone, a stretch is a tenth of the measured time, and no
+/// shorter than this. A host's stall bunches them, which would make a short one too fast.
+const SHORTEST_STRETCH: Nanos = 250_000_000;
 
 /// One QP's sending.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,17 +40,41 @@ pub struct Stream<'a> {
     queues: Vec<Queue>,
     /// The QPs that have room and more to send, in turn.
     ready: VecDeque<usize>,
+    /// The messages that each QP is to have posted, if they are counted.
+    quota: Option<u64>,
+    /// Those are only for warming up, and the measured ones follow.
+    is_warming_up: bool,
     posted: u64,
-    depth: Depth,
+    completed: u64,
+    backlog: Backlog,
     moderation: u64,
-    /// The messages in a burst, and the time between bursts.
-    pace: Option<(u64, f64)>,
-    began: Option<Nanos>,
-    /// When the rate limit next allows a message, if it holds one back.
+    limiter: Option<Limiter>,
+    /// No send completes sooner than this.
+    round_trip: Nanos,
+    /// When the rate limit next allows a message, if only time holds one back.
     resume: Nanos,
     sent: Meter,
-    received: Meter,
     peak: Option<Peak>,
+    /// A stretch of the peak begins with a post, and not with a completion.
+    peak_has_posts: bool,
+    arrivals: Arrivals,
+}
+
+/// The peaks of what is sent and of what arrives, where they are to be found.
+fn peaks(settings: &Settings, endpoint: &Endpoint) -> [Option<Peak>; 2] {
+    let stretches = |measured: Nanos| Some(Peak::of_stretches(SHORTEST_STRETCH.max(measured / 10)));
+    match settings.length {
+        // Threads have their peaks at different times.
+        _ if settings.flags.no_peak || endpoint.part.step > 1 => [None, None],
+        Length::Timed { total, margin } => [(); 2].map(|()| stretches(total - 2 * margin)),
+        Length::Endless { period } => [(); 2].map(|()| stretches(period)),
+        Length::Messages(count) => {
+            let total = count as usize * endpoint.connections.len();
+            let has_peak = count <= PEAK_MESSAGES && total <= peak::MOST_KEPT;
+            let sent = (has_peak && settings.sends()).then(|| Peak::with_room(total));
+            [sent, stretches(0).filter(|_| has_peak && !settings.is_reliable())]
+        }
+    }
 }
 
 impl<'a> Stream<'a> {
@@ -53,94 +82,137 @@ impl<'a> Stream<'a> {
         settings: &'a Settings,
         endpoint: &'a Endpoint,
         size: usize,
+        window: &Window,
         inbox: Inbox<'a>,
     ) -> Self {
         let qps = if settings.sends() { endpoint.connections.len() } else { 0 };
-        let share = endpoint.connections.len() as f64 / settings.qps() as f64;
-        let peak = match settings.length {
-            // Threads have their peaks at different times.
-            _ if endpoint.part.step > 1 => None,
-            Length::Messages(count @ ..=PEAK_MESSAGES) if !settings.flags.no_peak => {
-                Some(count * qps as u64)
-            }
-            _ => None,
-        };
-        Self {
+        let [peak, peak_of_arrivals] = peaks(settings, endpoint);
+        let is_counted = matches!(settings.length, Length::Messages(_));
+        let mut stream = Self {
             settings,
             endpoint,
             size,
             inbox,
             queues: vec![Queue::default(); qps],
-            ready: (0..qps).collect(),
+            ready: VecDeque::with_capacity(qps),
+            quota: None,
+            is_warming_up: false,
             posted: 0,
-            depth: Depth::new(settings, size, qps),
+            completed: 0,
+            backlog: Backlog::new(settings, size, qps, window),
             moderation: settings.cq_moderation() as u64,
-            pace: settings.pace(size).map(|(burst, gap)| (burst, gap / share)),
-            began: None,
+            limiter: None,
+            round_trip: if settings.is_reliable() { window.round_trip } else { 0 },
             resume: NEVER,
             sent: Meter::new(settings.length),
-            received: Meter::new(settings.length),
-            peak: peak
-                .filter(|total| *total <= PEAK_TOTAL)
-                .map(|total| Peak::with_room(total as usize)),
-        }
+            peak,
+            peak_has_posts: is_counted || settings.flags.rate_limit.is_some(),
+            arrivals: Arrivals::new(settings, endpoint.connections.len(), peak_of_arrivals),
+        };
+        // As in perftest, a peer that counts its receives gets no more than it expects.
+        stream.begin(settings.flags.warm_up && !settings.uses_receives() && qps > 0);
+        stream
     }
 
-    /// Whether the rate limit allows another message. If not, notes when it will.
+    /// Begins to warm up with a queue's worth of messages, or else to measure.
+    fn begin(&mut self, is_warming_up: bool) {
+        let (settings, qps) = (self.settings, self.queues.len());
+        let count = match settings.length {
+            _ if is_warming_up => Some(settings.tx_depth as u64),
+            Length::Messages(count) => Some(count),
+            _ => None,
+        };
+        self.is_warming_up = is_warming_up;
+        self.quota = count.map(|count| self.quota.unwrap_or(0) + count);
+        self.ready.extend(0..qps);
+        let share = self.endpoint.connections.len() as f64 / settings.qps() as f64;
+        self.limiter = settings.pace(self.size).map(|(burst, time)| {
+            let total = count.map_or(u64::MAX, |count| count * qps as u64);
+            let whole_lists = burst.next_multiple_of(settings.flags.post_list as u64);
+            Limiter::new(time / burst as f64 / share, whole_lists, total, self.round_trip)
+        });
+    }
+
     #[inline]
-    fn may_post(&mut self, now: Nanos) -> bool {
-        let Some((burst, gap)) = self.pace else { return true };
-        let due = self
-            .began
-            .get_or_insert(now)
-            .saturating_add(((self.posted / burst) as f64 * gap) as Nanos);
-        self.resume = if due > now { due } else { NEVER };
+    fn outstanding(&self) -> u64 {
+        self.posted - self.completed
+    }
+
+    /// Whether `count` more messages may go now. If only time holds them back, notes until when.
+    #[inline]
+    fn may_post(&mut self, now: Nanos, count: u64) -> bool {
+        let outstanding = self.outstanding();
+        if outstanding + count > self.backlog.allowed() {
+            return false;
+        }
+        let Some(limiter) = &mut self.limiter else { return true };
+        let due = limiter.due(now, count, outstanding, &self.sent);
+        if due > now {
+            self.resume = due;
+        }
         due <= now
     }
 
     /// Posts a list on each QP in turn, until all are full or finished.
     #[inline]
     fn post(&mut self, now: Nanos, engine: &mut Engine) -> Result<()> {
-        let (depth, list) = (self.depth.get(), self.settings.flags.post_list as u64);
+        let (depth, list) = (self.settings.tx_depth as u64, self.settings.flags.post_list as u64);
         let expired = self.sent.expired(now);
-        while let Some(&index) = self.ready.front()
-            && (expired || self.may_post(now))
-        {
-            self.ready.pop_front();
-            let queue = &mut self.queues[index];
-            let left = match self.settings.length {
-                Length::Messages(count) => count - queue.posted,
+        self.resume = NEVER;
+        while let Some(&index) = self.ready.front() {
+            if !self.is_warming_up {
+                self.sent.start(now);
+            }
+            let left = match self.quota {
+                Some(quota) => quota - self.queues[index].posted,
                 // One more, signalled, shows when the last ones are through.
-                _ if expired => queue.unsignaled.min(1),
-                _ => u64::MAX,
+                None if expired => self.queues[index].unsignaled.min(1),
+                None => u64::MAX,
             };
-            if left == 0 {
-                continue;
-            }
-            self.sent.start(now);
-            if let Some(peak) = &mut self.peak {
-                peak.posting(now, self.posted);
-            }
             let count = list.min(left);
-            for nth in 1..=count {
-                queue.unsignaled += 1;
-                let stuck = nth == count && queue.unsignaled + list > depth;
-                let signal = (queue.unsignaled == self.moderation || nth == left || stuck)
-                    .then(|| std::mem::take(&mut queue.unsignaled));
-                self.endpoint.post(
-                    (index, queue.posted, self.size),
-                    signal,
-                    self.settings,
-                    engine,
-                )?;
-                queue.posted += 1;
+            if !expired && !self.may_post(now, count) {
+                break;
             }
-            self.posted += count;
+            self.ready.pop_front();
+            self.post_list(now, index, count, count == left, engine)?;
+            let queue = &mut self.queues[index];
             queue.full = count < left && queue.posted - queue.completed + list > depth;
             if count < left && !queue.full {
                 self.ready.push_back(index);
             }
         }
+        Ok(())
+    }
+
+    /// Posts `count` messages on QP `index`.
+    #[inline]
+    fn post_list(
+        &mut self,
+        now: Nanos,
+        index: usize,
+        count: u64,
+        is_last: bool,
+        engine: &mut Engine,
+    ) -> Result<()> {
+        let is_measured = !self.is_warming_up && self.sent.counts(now);
+        if let Some(peak) = self.peak.as_mut().filter(|_| self.peak_has_posts && is_measured) {
+            peak.begin(self.limiter.as_ref().map_or(now, Limiter::next_began), self.posted);
+        }
+        let (depth, list) = (self.settings.tx_depth as u64, self.settings.flags.post_list as u64);
+        let queue = &mut self.queues[index];
+        for nth in 1..=count {
+            queue.unsignaled += 1;
+            // Without a completion, the queue would have no room for another list.
+            let is_needed = nth == count && (is_last || queue.unsignaled + list > depth);
+            let signal = (queue.unsignaled == self.moderation || is_needed)
+                .then(|| std::mem::take(&mut queue.unsignaled));
+            self.endpoint.post((index, queue.posted, self.size), signal, self.settings, engine)?;
+            queue.posted += 1;
+            if let Some(limiter) = &mut self.limiter {
+                limiter.posted(now, signal.is_some());
+            }
+        }
+        self.posted += count;
         Ok(())
     }
 
@@ -150,30 +222,42 @@ impl<'a> Stream<'a> {
         let queue = &mut self.queues[index];
         self.inbox.take_fetched(index, queue.completed, engine)?;
         queue.completed += messages;
-        self.depth.completed(now, messages);
-        let outstanding = queue.posted - queue.completed;
-        let has_room = outstanding + self.settings.flags.post_list as u64 <= self.depth.get();
-        // The depth may have shrunk below what is left, of which none will complete by itself.
-        if queue.full && (has_room || outstanding == queue.unsignaled) {
+        let needed = queue.posted - queue.completed + self.settings.flags.post_list as u64;
+        if queue.full && needed <= self.settings.tx_depth as u64 {
             queue.full = false;
             self.ready.push_back(index);
         }
+        self.completed += messages;
+        self.backlog.completed(now, messages);
+        if let Some(limiter) = &mut self.limiter {
+            limiter.completed(now);
+        }
+        if self.is_warming_up {
+            if self.outstanding() == 0 && self.ready.is_empty() {
+                self.begin(false);
+            }
+            return Ok(());
+        }
         self.sent.add(now, messages);
-        if let Some(peak) = &mut self.peak {
-            peak.completed(now, self.sent.total);
+        let under_way = self.outstanding().min(self.queues.len() as u64 * self.moderation);
+        match self.peak.as_mut().filter(|_| self.sent.counts(now)) {
+            Some(peak) if self.peak_has_posts => peak.end(now, self.completed),
+            Some(peak) => peak.pass(now, self.completed, under_way),
+            None => {}
         }
         Ok(())
     }
 
     /// The meter that shows how the run goes at this end.
     fn meter(&self) -> &Meter {
-        if self.settings.sends() { &self.sent } else { &self.received }
+        if self.settings.sends() { &self.sent } else { &self.arrivals.meter }
     }
 
     fn with_rates(&self, sent: Bandwidth, received: Bandwidth) -> Outcome {
+        let has_arrivals = self.settings.receives() || self.arrivals.counts_writes();
         Outcome {
             sent: self.settings.sends().then_some(sent),
-            received: self.settings.receives().then_some(received),
+            received: has_arrivals.then_some(received),
             ..Outcome::default()
         }
     }
@@ -182,30 +266,32 @@ impl<'a> Stream<'a> {
 impl Workload for Stream<'_> {
     fn step(&mut self, now: Nanos, arrived: Option<Nanos>, engine: &mut Engine) -> Result<()> {
         if let Some(arrived) = arrived {
-            self.received.start(arrived);
+            self.arrivals.meter.start(arrived);
             self.inbox.take_writes(engine)?;
+        } else if self.settings.flags.infinite && !self.settings.is_reliable() {
+            // The sender's rows wait for this end's, even if nothing arrives.
+            self.arrivals.meter.start(now);
         }
+        self.arrivals.follow_writes(now, arrived.is_some(), || self.inbox.landed(engine));
         while let Some(completion) = next_completion(engine, self.endpoint)? {
             if !completion.kind.is_receive() {
                 self.complete(now, self.endpoint.index(completion.qpn), completion.id, engine)?;
             } else if self.inbox.take_receive(&completion, engine)? {
-                self.received.start(now);
-                self.received.add(now, 1);
+                self.arrivals.add(now, 1);
             }
         }
         self.post(now, engine)
     }
 
     fn state(&self, now: Nanos) -> State {
-        let outstanding = self.posted > self.sent.total;
         let all_received = match self.settings.length {
             _ if !self.settings.receives() => true,
             Length::Messages(count) => {
-                self.received.total >= count * self.endpoint.connections.len() as u64
+                self.arrivals.meter.total >= count * self.endpoint.connections.len() as u64
             }
             _ => self.meter().expired(now),
         };
-        match (outstanding, self.ready.is_empty()) {
+        match (self.outstanding() > 0, self.ready.is_empty()) {
             (true, _) if self.sent.expired(now) => State::Draining,
             (_, false) if self.resume != NEVER && !self.sent.expired(now) => State::Pausing,
             (true, _) | (_, false) => State::Sending,
@@ -215,7 +301,8 @@ impl Workload for Stream<'_> {
     }
 
     fn deadline(&self) -> Nanos {
-        self.resume
+        // A rate limit may hold the next message back past the end.
+        if self.resume == NEVER { NEVER } else { self.resume.min(self.sent.end()) }
     }
 
     fn progress(&self, now: Nanos) -> (f64, u64) {
@@ -223,20 +310,20 @@ impl Workload for Stream<'_> {
     }
 
     fn outcome(&self, now: Nanos, engine: &Engine) -> Outcome {
-        let peak_rate = self.peak.as_ref().map_or(0.0, Peak::rate);
-        let sent = Bandwidth { peak_rate, ..self.sent.bandwidth(now, self.size) };
+        let sent = self.sent.bandwidth(now, self.size).with_peak(self.peak.as_ref());
         Outcome {
             posted: self.posted,
             landed: self.inbox.landed(engine),
             verified: self.inbox.verified,
-            ..self.with_rates(sent, self.received.bandwidth(now, self.size))
+            ..self.with_rates(sent, self.arrivals.bandwidth(now, self.size))
         }
     }
 
     fn take_period(&mut self, now: Nanos) -> Option<Outcome> {
         self.meter().period_ended(now).then(|| {
-            let sent = self.sent.take_period(now, self.size);
-            let received = self.received.take_period(now, self.size);
+            let sent = self.sent.take_period(now, self.size).with_peak(self.peak.as_ref());
+            self.peak.iter_mut().for_each(Peak::clear);
+            let received = self.arrivals.take_period(now, self.size);
             self.with_rates(sent, received)
         })
     }

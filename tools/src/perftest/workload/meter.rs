@@ -1,8 +1,11 @@
 //! Turns completions into rates.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use xroce_nic::{NEVER, Nanos};
 
+use super::peak::Peak;
 use crate::perftest::settings::{Length, SECOND};
 
 /// One direction's rate for one size.
@@ -20,11 +23,35 @@ pub struct Bandwidth {
 }
 
 impl Bandwidth {
+    /// Adds a peak, if one was looked for. The whole of the measured time is a stretch too.
+    pub(super) fn with_peak(self, peak: Option<&Peak>) -> Self {
+        Self { peak_rate: peak.map_or(0.0, |peak| peak.rate().max(self.rate)), ..self }
+    }
+
     /// Both directions together. As in perftest, the count stays this direction's.
     pub fn plus(self, other: Self) -> Self {
         let has_peak = |it: Self| it.peak_rate > 0.0 || it.rate == 0.0;
         let peaks = (has_peak(self) && has_peak(other)).then_some(self.peak_rate + other.peak_rate);
         Self { rate: self.rate + other.rate, peak_rate: peaks.unwrap_or(0.0), ..self }
+    }
+
+    /// What `arrived` of these, which were sent without any promise that they would.
+    ///
+    /// A receiver that is late finds a ring full of frames at once. So the time is the longer of
+    /// the receiver's and the sender's.
+    pub fn as_arrived(self, arrived: Self, length: Length) -> Self {
+        let messages = match length {
+            // The rest were for warming up.
+            Length::Messages(_) => arrived.messages.min(self.messages),
+            _ => arrived.messages,
+        };
+        let share = (messages as f64 / self.messages.max(1) as f64).min(1.0);
+        let rate = arrived.rate.min(self.rate * share);
+        let peak_rate = match arrived.peak_rate.min(self.peak_rate) {
+            0.0 => 0.0,
+            peak => peak.max(rate),
+        };
+        Self { messages, rate, peak_rate, ..self }
     }
 
     /// What two threads have moved together. A count of messages is through when the later one is,
@@ -50,50 +77,74 @@ pub struct Meter {
     length: Length,
     /// When the run began, or in an endless one this period.
     start: Option<Nanos>,
+    /// When a timed run ends, or this period.
+    end: Nanos,
     last: Nanos,
     counted: u64,
+    /// The messages since the end of a period that has not been taken yet.
+    carried: u64,
     pub total: u64,
 }
 
 impl Meter {
     pub fn new(length: Length) -> Self {
-        Self { length, start: None, last: 0, counted: 0, total: 0 }
+        Self { length, start: None, end: NEVER, last: 0, counted: 0, carried: 0, total: 0 }
     }
 
     /// Starts the clock, unless it runs, and says when it started.
     #[inline]
     pub fn start(&mut self, now: Nanos) -> Nanos {
-        *self.start.get_or_insert(now)
+        *self.start.get_or_insert_with(|| {
+            if let Length::Timed { total: span, .. } | Length::Endless { period: span } =
+                self.length
+            {
+                self.end = now + span;
+            }
+            now
+        })
     }
 
-    /// Whether what happens at `now` is measured.
+    /// The time that the row in progress covers, if it is fixed.
+    #[inline]
+    fn measured(&self) -> Option<Range<Nanos>> {
+        match self.length {
+            Length::Timed { margin, .. } => Some(self.start? + margin..self.end - margin),
+            Length::Endless { .. } => Some(self.start?..self.end),
+            Length::Messages(_) => None,
+        }
+    }
+
+    /// That time, unless it is over.
+    pub fn row(&self, now: Nanos) -> Option<Range<Nanos>> {
+        self.measured().filter(|row| now < row.end)
+    }
+
+    /// The messages in the row so far.
+    pub fn counted(&self) -> u64 {
+        self.counted
+    }
+
+    /// Whether what happens at `now` is in the row.
     #[inline]
     pub fn counts(&self, now: Nanos) -> bool {
-        match (self.length, self.start) {
-            (Length::Timed { total, margin }, Some(start)) => {
-                (start + margin..start + total - margin).contains(&now)
-            }
-            _ => true,
-        }
+        self.measured().is_none_or(|row| row.contains(&now))
     }
 
     #[inline]
     pub fn add(&mut self, now: Nanos, messages: u64) {
         self.total += messages;
         if self.counts(now) {
-            (self.counted, self.last) = (self.counted + messages, now);
+            self.counted += messages;
+            self.last = now;
+        } else if now >= self.end {
+            self.carried += messages;
         }
     }
 
     /// When a timed run, or an endless run's period, ends.
     #[inline]
     pub fn end(&self) -> Nanos {
-        match (self.length, self.start) {
-            (Length::Timed { total: span, .. } | Length::Endless { period: span }, Some(start)) => {
-                start + span
-            }
-            _ => NEVER,
-        }
+        self.end
     }
 
     /// Whether a timed run is over.
@@ -113,12 +164,9 @@ impl Meter {
     /// The rate so far.
     pub fn bandwidth(&self, now: Nanos, size: usize) -> Bandwidth {
         let start = self.start.unwrap_or(now);
-        let span = match self.length {
-            Length::Messages(_) => self.last.saturating_sub(start),
-            Length::Timed { total, margin } => {
-                now.min(start + total - margin).saturating_sub(start + margin)
-            }
-            Length::Endless { .. } => now - start,
+        let span = match self.measured() {
+            Some(row) => now.min(row.end).saturating_sub(row.start),
+            None => self.last.saturating_sub(start),
         };
         let rate = if span == 0 { 0.0 } else { self.counted as f64 * SECOND as f64 / span as f64 };
         Bandwidth { size: size as u64, messages: self.counted, rate, peak_rate: 0.0, start }
@@ -129,74 +177,20 @@ impl Meter {
         matches!(self.length, Length::Endless { .. }) && now >= self.end()
     }
 
-    /// Ends a period and starts the next.
+    /// Ends a period, and starts the next where that ended.
     pub fn take_period(&mut self, now: Nanos, size: usize) -> Bandwidth {
         let bandwidth = self.bandwidth(now, size);
-        (self.start, self.counted) = (Some(now), 0);
+        self.start = None;
+        self.start(now.min(self.end));
+        // A process that was stopped for several periods has one row for them all.
+        self.end = self.end.max(now + 1);
+        self.counted = std::mem::take(&mut self.carried);
         bandwidth
-    }
-}
-
-/// Finds perftest's peak: the best rate from any post to any later completion.
-#[derive(Debug, Default)]
-pub struct Peak {
-    /// Times, each with how many messages had been posted before it.
-    posts: Vec<(Nanos, u64)>,
-    /// Times, each with how many messages had completed by then.
-    completions: Vec<(Nanos, u64)>,
-}
-
-impl Peak {
-    pub fn with_room(messages: usize) -> Self {
-        Self { posts: Vec::with_capacity(messages), completions: Vec::with_capacity(messages) }
-    }
-
-    #[inline]
-    pub fn posting(&mut self, now: Nanos, posted_before: u64) {
-        if self.posts.last().is_none_or(|(time, _)| *time != now) {
-            self.posts.push((now, posted_before));
-        }
-    }
-
-    #[inline]
-    pub fn completed(&mut self, now: Nanos, total: u64) {
-        self.completions.pop_if(|(time, _)| *time == now);
-        self.completions.push((now, total));
-    }
-
-    /// The peak in messages a second.
-    ///
-    /// Trying every pair takes quadratic time. Instead, one pass finds the stretch that is
-    /// furthest ahead of the best rate so far, and its rate is the next to beat (Dinkelbach's
-    /// method). A few passes do.
-    pub fn rate(&self) -> f64 {
-        let mut best = 0.0;
-        loop {
-            let lead = |(time, count): (Nanos, u64)| count as f64 - best * time as f64;
-            let (mut posts, mut from, mut found) =
-                (self.posts.iter().copied().peekable(), None, (0.0, best));
-            for &to in &self.completions {
-                while let Some(post) = posts.next_if(|post| post.0 < to.0 && post.1 < to.1) {
-                    from = from.filter(|from| lead(*from) <= lead(post)).or(Some(post));
-                }
-                if let Some(from) = from.filter(|from| lead(to) - lead(*from) > found.0) {
-                    found =
-                        (lead(to) - lead(from), (to.1 - from.1) as f64 / (to.0 - from.0) as f64);
-                }
-            }
-            if found.1 <= best {
-                return best * SECOND as f64;
-            }
-            best = found.1;
-        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use rand::rngs::ChaCha8Rng;
-    use rand::{Rng, SeedableRng};
-
     use super::*;
 
     #[test]
@@ -223,32 +217,5 @@ mod tests {
         let way = |peak_rate| Bandwidth { rate: 5.0, peak_rate, ..Bandwidth::default() };
         let others = [way(7.0), way(0.0), Bandwidth::default()];
         assert_eq!(others.map(|other| way(6.0).plus(other).peak_rate), [13.0, 0.0, 6.0]);
-    }
-
-    #[test]
-    fn the_peak_is_that_of_trying_every_pair() {
-        for seed in 0..50 {
-            let mut rng = ChaCha8Rng::seed_from_u64(seed);
-            let (mut peak, mut now, mut posted, mut completed) = (Peak::default(), 0, 0, 0);
-            for _ in 0..200 {
-                now += 1 + rng.next_u64() % 1000;
-                if posted > completed && rng.next_u32() % 2 == 0 {
-                    completed += 1 + rng.next_u64() % (posted - completed);
-                    peak.completed(now, completed);
-                } else {
-                    peak.posting(now, posted);
-                    posted += 1 + rng.next_u64() % 8;
-                }
-            }
-            let pairs = peak
-                .posts
-                .iter()
-                .flat_map(|from| peak.completions.iter().map(move |to| (from, to)));
-            let rates = pairs
-                .filter(|(from, to)| from.1 < to.1)
-                .map(|(from, to)| (to.1 - from.1) as f64 * 1e9 / (to.0 - from.0) as f64);
-            let expected = rates.fold(0.0, f64::max);
-            assert!((peak.rate() / expected - 1.0).abs() < 1e-9, "seed {seed}");
-        }
     }
 }

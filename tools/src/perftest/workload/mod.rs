@@ -1,12 +1,17 @@
 //! The traffic of a test, as step functions. They see only an engine and the time, so the same
 //! code runs live and in virtual time.
 
+mod arrivals;
+mod backlog;
 mod bandwidth;
-mod depth;
 mod endpoint;
+#[cfg(test)]
+mod figures;
 mod inbox;
 mod latency;
+mod limiter;
 mod meter;
+mod peak;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +24,7 @@ pub use latency::Latency;
 pub use meter::Bandwidth;
 
 use super::settings::{Length, Settings};
+use super::window::Window;
 
 /// One size's traffic at one end.
 pub trait Workload {
@@ -65,7 +71,7 @@ pub enum State {
 pub struct Outcome {
     /// The rate of its own requests.
     pub sent: Option<Bandwidth>,
-    /// The rate of its receives.
+    /// The rate of its receives, or on UC of the WRITEs that reached it.
     pub received: Option<Bandwidth>,
     pub latency: Option<Latency>,
     /// Every request that it posted, measured or not.
@@ -125,12 +131,13 @@ pub fn start<'a>(
     settings: &'a Settings,
     endpoint: &'a Endpoint,
     size: usize,
+    window: &Window,
     engine: &Engine,
 ) -> Box<dyn Workload + 'a> {
     let inbox = inbox::Inbox::new(settings, endpoint, size, engine);
     if settings.test.latency {
         Box::new(latency::PingPong::new(settings, endpoint, size, inbox))
     } else {
-        Box::new(bandwidth::Stream::new(settings, endpoint, size, inbox))
+        Box::new(bandwidth::Stream::new(settings, endpoint, size, window, inbox))
     }
 }

@@ -12,10 +12,10 @@ use crate::perftest::Test;
 
 const TICK: Nanos = 1000;
 
-struct End {
-    settings: Settings,
-    engine: Engine,
-    endpoint: Endpoint,
+pub struct End {
+    pub settings: Settings,
+    pub engine: Engine,
+    pub endpoint: Endpoint,
 }
 
 fn gid(host: usize) -> Gid {
@@ -23,7 +23,7 @@ fn gid(host: usize) -> Gid {
 }
 
 /// A connected client and server.
-fn ends(line: &str) -> [End; 2] {
+pub fn ends(line: &str) -> [End; 2] {
     let (name, flags) = line.split_once(' ').unwrap();
     let mut ends = [0, 1].map(|host| {
         let settings =
@@ -59,7 +59,8 @@ fn run(ends: &mut [End; 2]) -> Result<[Outcome; 2]> {
     let (near, far) = MemoryLink::pair(512);
     let mut links = [[near], [far]];
     let mut sides = ends.each_mut().map(|End { settings, engine, endpoint }| {
-        (start(settings, endpoint, settings.size, engine), engine)
+        let window = Window { least: 128, most: 128, round_trip: 2 * TICK, payload: 1024 };
+        (start(settings, endpoint, settings.size, &window, engine), engine)
     });
     for now in (0..1_000_000).map(|tick| tick * TICK) {
         for ((workload, engine), link) in sides.iter_mut().zip(&mut links) {
@@ -161,15 +162,16 @@ fn statistics_keep_the_true_maximum_and_deviation() {
 
 #[test]
 fn a_timed_run_queues_what_it_completes_in_a_fifth_of_a_second() {
-    let mut depth =
-        depth::Depth::new(&Test::named("write_bw").unwrap().parse("-D 5 -q 2").unwrap(), 100, 2);
+    let settings = Test::named("write_bw").unwrap().parse("-D 5 -q 2").unwrap();
+    let window = Window { least: 128, most: 128, round_trip: 0, payload: 1024 };
+    let mut backlog = backlog::Backlog::new(&settings, 1 << 16, 2, &window);
     let mut now = 0;
-    assert_eq!(depth.get(), 2);
-    for (gap, expected) in [(1000, 128), (4_000_000, 25), (400_000_000, 2)] {
+    assert_eq!(backlog.allowed(), 2);
+    for (gap, expected) in [(1000, 258), (4_000_000, 52), (400_000_000, 3)] {
         for _ in 0..1000 {
             now += gap;
-            depth.completed(now, 1);
+            backlog.completed(now, 1);
         }
-        assert_eq!(depth.get(), expected);
+        assert_eq!(backlog.allowed(), expected);
     }
 }

@@ -1,0 +1,131 @@
+//! A rate is what was delivered: over long paths, through shapers, and when a run is cut short.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::rig::{Lab, Output, Process, project, run};
+
+/// The payload's share of a full frame on the wire.
+const PAYLOAD: f64 = 4096.0 / (4096.0 + 82.0);
+
+/// The hosts at the ends of a line that xroce has no part in.
+struct Line {
+    lab: Lab,
+    _process: Process,
+}
+
+impl Line {
+    fn new(megabits: u32, round_trip_ms: u32) -> Self {
+        let lab = Lab::empty();
+        for (number, host) in [(1, &lab.client), (2, &lab.server)] {
+            host.cable("eth0", &lab.middle, &format!("p{number}"), "mtu 4200");
+            host.sh(&format!("ethtool -K eth0 tx off; ip address add 10.0.0.{number}/24 dev eth0"));
+        }
+        let (program, project) = (lab.file("line").display().to_string(), project().display());
+        run(&format!("cc -O2 -o {program} {project}/tests/live/delay-line.c")).ok();
+        let one_way = round_trip_ms * 500;
+        let mut process = lab.middle.start(&format!("{program} p1 p2 {megabits} {one_way} 100"));
+        process.await_output("ready");
+        Self { lab, _process: process }
+    }
+}
+
+/// The last row's Gb/s in a column.
+fn rate(output: &Output, column: &str) -> f64 {
+    let rows = output.json()["results"].as_array().unwrap().clone();
+    rows.last().unwrap()[column].as_f64().unwrap()
+}
+
+fn diagnoses(document: &Value) -> Vec<&str> {
+    let all = document["diagnoses"].as_array().unwrap();
+    all.iter().map(|diagnosis| diagnosis["kind"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn a_long_path_is_measured_at_its_rate_and_no_ring_overflows() {
+    require!(root);
+    // A fixed window would give 0.42 and 0.084 Gb/s.
+    for (megabits, round_trip_ms, tools) in [
+        (600, 10, &["write_bw -n 2000"][..]),
+        (200, 50, &["write_bw -n 700", "write_bw -n 1200 -c MRC", "read_bw -n 45 -s 1M -z"]),
+    ] {
+        let line = Line::new(megabits, round_trip_ms);
+        for tool in tools {
+            let [client, _] = line.lab.pair(&format!("{tool} --report_gbits --json"), "");
+            let (document, carried) = (client.json(), PAYLOAD * f64::from(megabits) / 1000.0);
+            assert!((0.8..=1.0).contains(&(rate(&client, "BW_average") / carried)), "{client}");
+            for end in ["local", "remote"] {
+                let counters = &document["counters"][end];
+                assert!(counters["host_rx_ring_full"] == 0, "{client}");
+                assert!(counters["host_rx_no_buffer"] == 0, "{client}");
+            }
+            let measured = document["test_info"]["Round_trip"].as_f64().unwrap();
+            assert!((1.0..1.5).contains(&(1000.0 * measured / f64::from(round_trip_ms))));
+            assert!(diagnoses(&document).is_empty(), "{client}");
+        }
+    }
+}
+
+#[test]
+fn a_flag_that_keeps_a_long_path_from_filling_is_named() {
+    require!(root);
+    let line = Line::new(200, 40);
+    line.lab.step_aside();
+    let [client, _] = line.lab.pair("write_bw -n 50 --window 64", "");
+    client.says("Window          : 64 packets, on a round trip of 4").says("Raise --window");
+    let [client, _] = line.lab.pair("write_bw -n 400 -s 4096 -t 32", "");
+    client.says("The TX depth was the limit, not the path").says("Raise -t or -q");
+}
+
+#[test]
+fn through_a_slow_line_no_figure_exceeds_it_and_a_timed_run_ends_on_time() {
+    require!(root);
+    let line = Line::new(200, 0);
+    let carried = 0.2 * PAYLOAD;
+    // The line's queue takes it all, so the sender is through long before the receiver.
+    for tool in ["write_bw -c UC -n 200", "send_bw -c UD -n 3000"] {
+        for end in line.lab.pair(&format!("{tool} --report_gbits --json"), "") {
+            assert!((0.6..1.05).contains(&(rate(&end, "BW_average") / carried)), "{end}");
+        }
+    }
+    // The server takes its length from the client.
+    let mut ends = line.lab.start("write_bw -q 1000 --report_gbits", "-D 2");
+    ends[0].await_output("remote address");
+    let start = Instant::now();
+    let [client, _] = ends.map(|end| end.finish().ok());
+    assert!(start.elapsed() < Duration::from_secs(4), "{client}");
+    let [_, _, peak, average, _] = client.rows()[0][..] else { panic!("{client}") };
+    assert!(0.6 * carried < average && average <= peak && peak < 1.3 * carried, "{client}");
+}
+
+#[test]
+fn an_endless_unreliable_run_shows_what_arrives_at_both_ends() {
+    require!(root);
+    let lab = Lab::bridged();
+    lab.drop_roce("numgen inc mod 2 == 0");
+    lab.step_aside();
+    let flags = "write_bw -c UC -s 1000 --rate_limit 0.008 --run_infinitely -D 1 --report_gbits";
+    let mut ends = lab.start(flags, "");
+    ends.iter_mut().for_each(|end| end.await_output("\n 1000 "));
+    ends[0].signal(Signal::SIGINT);
+    for end in ends.map(|end| end.finish().ok()) {
+        assert!((0.002..0.0041).contains(&end.rows()[0][3]), "{end}");
+    }
+}
+
+#[test]
+fn an_interrupted_run_in_both_directions_counts_both() {
+    require!(root);
+    let lab = Lab::new();
+    let mut ends = lab.start("write_bw -b -n 100000 --rate_limit 0.1 --report_gbits --json", "");
+    ends[0].await_output("progress");
+    ends[0].signal(Signal::SIGINT);
+    for end in ends.map(Process::finish) {
+        let [local, remote, both] =
+            ["BW_local", "BW_remote", "BW_average"].map(|it| rate(&end, it));
+        assert!(local > 0.05 && remote > 0.05 && (local + remote - both).abs() < 1e-5, "{end}");
+        assert!(end.json()["results"][0]["partial"] == true, "{end}");
+    }
+}

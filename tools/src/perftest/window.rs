@@ -1,0 +1,153 @@
+//! How many packets may be in flight to a peer: what its ring holds, and what the path does.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use xroce_nic::host::Pinger;
+use xroce_nic::{Device, LongPath, Mtu, Nanos, PortId};
+
+use super::peer::Channel;
+use super::settings::{SECOND, Settings};
+
+/// A shorter round trip may be the hosts' own, and leaves the window as it is.
+const LONG: Nanos = 500_000;
+const PINGS: usize = 3;
+const PING_PATIENCE: Duration = Duration::from_millis(400);
+/// perftest's default for `-u`, and the largest that MRC has.
+const DEFAULT_TIMEOUT: u8 = 14;
+const LONGEST_TIMEOUT: u8 = 24;
+/// From this share of what a limit allows in a round trip, that limit has set the rate.
+const LIMITING: f64 = 0.75;
+
+/// The window of each of this end's threads, in packets.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    /// What it begins with.
+    pub least: u32,
+    /// What it may grow to on a long path.
+    pub most: u32,
+    /// The path's round trip without load, or 0 if that is unknown.
+    pub round_trip: Nanos,
+    /// The payload of a packet.
+    pub payload: usize,
+}
+
+/// The round trip to the peer's RoCE `address`, or 0 if it cannot be found.
+///
+/// The kernel has timed the handshake. If that went to another address, or not over TCP, it may
+/// have taken another path.
+pub fn round_trip(device: &Device, channel: &Channel, address: IpAddr) -> Nanos {
+    let ping = || {
+        let mut pinger = Pinger::open(&device.interface().name, address).ok()?;
+        (0..PINGS).map_while(|_| pinger.ping(0, PING_PATIENCE)).min()
+    };
+    let is_same_path = channel.addresses().is_ok_and(|(_, peer)| peer == address);
+    let time = match channel.round_trip() {
+        Some(time) if is_same_path => Some(time),
+        of_handshake => ping().or(of_handshake),
+    };
+    time.map_or(0, |time| time.as_nanos() as Nanos)
+}
+
+impl Window {
+    /// The window for a path of this `mtu`, to a peer whose ring allows `least`.
+    pub fn new(
+        settings: &Settings,
+        device: &Device,
+        mtu: Mtu,
+        least: u32,
+        round_trip: Nanos,
+    ) -> Self {
+        let planes = (0..device.planes().len() as u8).map(|plane| device.port(PortId(plane)).0);
+        let link_rate: f64 = planes.map(|port| port.rate.bps()).sum();
+        Self::for_rate(settings, link_rate, mtu, least, round_trip)
+    }
+
+    /// The same for a link of `link_rate` bits a second.
+    pub fn for_rate(
+        settings: &Settings,
+        link_rate: f64,
+        mtu: Mtu,
+        least: u32,
+        round_trip: Nanos,
+    ) -> Self {
+        let (least, payload) =
+            (settings.flags.window.unwrap_or(least), settings.size.min(mtu.bytes()));
+        let fixed = Self { least, most: least, round_trip, payload };
+        if !fixed.is_long() || !settings.is_reliable() || settings.flags.window.is_some() {
+            return fixed;
+        }
+        let threads = settings.threads_per_peer();
+        let on_the_path = link_rate / 8.0 * round_trip as f64 / SECOND as f64 / payload as f64;
+        let on_the_path = (on_the_path / threads as f64) as u64;
+        let messages = settings.tx_depth * settings.qps().div_ceil(threads);
+        let queued = messages as u64 * settings.size.div_ceil(payload) as u64;
+        let most = (u64::from(least) + on_the_path).min(queued);
+        let most = most.min(xroce_nic::limits::MAX_WINDOW.into()) as u32;
+        Self { most: if most > least + least / 8 { most } else { least }, ..fixed }
+    }
+
+    pub fn is_long(&self) -> bool {
+        self.round_trip >= LONG
+    }
+
+    pub fn grows(&self) -> bool {
+        self.most > self.least
+    }
+
+    pub fn bytes(&self, packets: u32) -> u64 {
+        u64::from(packets) * self.payload as u64
+    }
+
+    /// What to connect a QP with. A READ is asked for in quarters of that, of which only `-o` are
+    /// outstanding, so a window that grows needs larger ones.
+    pub fn to_connect_with(&self) -> u32 {
+        (self.most / 4).clamp(self.least, self.least.saturating_mul(4))
+    }
+
+    pub fn long_path(&self) -> Option<LongPath> {
+        let Self { least, most, round_trip, .. } = *self;
+        self.grows().then_some(LongPath { round_trip, least, most })
+    }
+
+    /// Raises the default ACK timeout to three round trips, so that nothing is sent twice.
+    pub fn fit_timeout(&self, settings: &mut Settings) {
+        let unit: Nanos = if settings.sprays() { 1024 } else { 4096 };
+        let timeout = &mut settings.flags.qp_timeout;
+        if *timeout == DEFAULT_TIMEOUT {
+            let suffices = |power: &u8| unit << power >= 3 * self.round_trip;
+            *timeout = (DEFAULT_TIMEOUT..LONGEST_TIMEOUT).find(suffices).unwrap_or(LONGEST_TIMEOUT);
+        }
+    }
+
+    /// Says which flag held this end to `rate` messages of `size` bytes a second, if one did.
+    pub fn limit(&self, settings: &Settings, size: u64, rate: f64) -> Option<String> {
+        let (flags, qps) = (&settings.flags, settings.qps() as f64);
+        let packets = size.div_ceil(self.payload as u64).max(1) as f64;
+        let in_window =
+            |window: u32| f64::from(window) * settings.threads_per_peer() as f64 / packets;
+        let requests = f64::from(flags.outs) * qps;
+        let read_packets = f64::from((self.to_connect_with() / 4).max(1));
+        // A queue is filled up only at a completion.
+        let depth = settings.tx_depth - settings.cq_moderation() / 2;
+        let limits = [
+            (Some(depth as f64 * qps), "The TX depth", "-t or -q"),
+            (flags.window.map(in_window), "The window", "--window"),
+            (
+                settings.fetches().then_some(requests / (packets / read_packets).max(1.0)),
+                "The number of outstanding requests",
+                "-o or -q",
+            ),
+        ];
+        let given = limits.into_iter().filter_map(|(limit, what, flag)| Some((limit?, what, flag)));
+        let (messages, what, flag) = given.min_by(|one, other| one.0.total_cmp(&other.0))?;
+        let on_the_path = rate * self.round_trip as f64 / SECOND as f64;
+        let is_limited = self.is_long() && settings.is_reliable() && flags.rate_limit.is_none();
+        (is_limited && on_the_path >= LIMITING * messages).then(|| {
+            format!(
+                "{what} was the limit, not the path: it lets no more be in flight during a round trip of {:.1} ms. Raise {flag}",
+                self.round_trip as f64 / 1e6
+            )
+        })
+    }
+}
