@@ -103,6 +103,7 @@ fn converse(
 ) -> Result<()> {
     let (trace, sizes) = (door.close()?, parties[0].settings.sizes().len());
     let mut recorder = Some(trace).filter(|trace| trace.is_some() || parties.len() > 1);
+    report.count(|| driver.counters());
     for nth in 0..sizes {
         // No frame of this size may be taken before its workload counts it.
         driver.recall_crew();
@@ -122,6 +123,10 @@ fn converse(
             })
         });
         parties.iter_mut().for_each(|party| party.owes_row = followed.is_err());
+        report.count(|| {
+            driver.recall_crew();
+            driver.counters()
+        });
         followed?;
         for (channel, party) in channels.iter().zip(&*parties) {
             party.print_row(channel, report)?;

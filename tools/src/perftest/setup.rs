@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use xroce_nic::wire::lldp::App;
 use xroce_nic::{Device, Error, EvProfile, MrcParams, Mtu, Nanos, Path, PathConfig, Qpn};
 
@@ -82,12 +82,6 @@ pub fn agree(
     let address_chosen = settings.flags.gid_index.is_some() || settings.flags.ipv6;
     let mut tclass = settings.tclass;
     let peer = match version {
-        Some(_) if settings.flags.verify_data => {
-            bail!(Usage(
-                "--verify-data needs xroce at both ends, and the peer is perftest: leave it out"
-                    .into()
-            ))
-        }
         Some(version) => Peer::Perftest { version },
         None => {
             let theirs = trade_greetings(device, channel, settings, address)?;
@@ -261,6 +255,6 @@ pub fn connect_qp(
         agreement.window.least = device.window(Some(&path));
         agreement.window.most = agreement.window.least;
     }
-    let window = agreement.window.to_connect_with();
+    let window = agreement.window.for_connecting();
     endpoint.connect(index, (path, agreement.opening.mtu, window), settings, device)
 }

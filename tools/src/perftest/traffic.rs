@@ -92,6 +92,7 @@ fn drive(
                 driver.device.check_mtu(run.size.min(run.party.mtu.bytes()))?;
                 run.over = run.is_over(channel, driver)?;
                 while let Some(row) = run.take_row(now, channel) {
+                    report.count(|| driver.counters());
                     report.row(row)?;
                 }
             }

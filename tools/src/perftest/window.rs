@@ -101,7 +101,7 @@ impl Window {
 
     /// What to connect a QP with. A READ is asked for in quarters of that, of which only `-o` are
     /// outstanding, so a window that grows needs larger ones.
-    pub fn to_connect_with(&self) -> u32 {
+    pub fn for_connecting(&self) -> u32 {
         (self.most / 4).clamp(self.least, self.least.saturating_mul(4))
     }
 
@@ -127,7 +127,7 @@ impl Window {
         let in_window =
             |window: u32| f64::from(window) * settings.threads_per_peer() as f64 / packets;
         let requests = f64::from(flags.outs) * qps;
-        let read_packets = f64::from((self.to_connect_with() / 4).max(1));
+        let read_packets = f64::from((self.for_connecting() / 4).max(1));
         // A queue is filled up only at a completion.
         let depth = settings.tx_depth - settings.cq_moderation() / 2;
         let limits = [
