@@ -90,3 +90,30 @@ fn a_lab_runs_a_scenarios_collective() {
         assert_eq!(output.json()["cases"][0]["collective"]["rows"][0]["wrong"], 0, "{output}");
     }
 }
+
+#[test]
+fn no_packet_of_a_collective_takes_a_denied_path() {
+    require!(root);
+    let lab = Lab::bridged();
+    let (profile, own_profile) = (lab.file("all.toml"), lab.file("own.toml"));
+    let paths = "mode = 'ecmp'\n[[path]]\nports = [50001, 50002, 50003, 50004]\n";
+    fs::write(&profile, paths).unwrap();
+    fs::write(&own_profile, format!("{paths}[[path]]\nports = [50003, 50004]\ndenied = true"))
+        .unwrap();
+    // Only rank 0 denies any, so on MRC it must also answer what comes on those paths.
+    for transport in ["RC", "MRC"] {
+        lab.drop_roce("ip saddr 10.0.0.1 udp sport { 50003, 50004 } counter");
+        let ranks = [(0, &lab.client, &own_profile), (1, &lab.server, &profile)];
+        let ranks = ranks.map(|(rank, host, profile)| {
+            host.start(&format!(
+                "env RANK={rank} WORLD_SIZE=2 {XROCE} collective all-reduce --root 10.0.0.1 \
+                 -b 1M -e 1M -n 1 -w 0 -q 4 -c {transport} --profile {}",
+                profile.display()
+            ))
+        });
+        let [first, _] = ranks.map(|rank| rank.finish().ok());
+        first.says("0 OK");
+        let rules = lab.middle.sh("nft list ruleset");
+        assert!(rules.contains("counter packets 0 "), "{transport}: {rules}");
+    }
+}

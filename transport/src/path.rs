@@ -57,6 +57,8 @@ pub struct Path {
     tunnel: Option<Tunnel>,
     /// The UDP length to claim, if not the true one.
     udp_len: Option<u16>,
+    /// Whether an EV has chosen its flow, which every packet must then keep to.
+    is_steered: bool,
 }
 
 impl Path {
@@ -90,6 +92,7 @@ impl Path {
             bth: bth as u8,
             tunnel: None,
             udp_len: None,
+            is_steered: false,
         })
     }
 
@@ -184,6 +187,17 @@ impl Path {
         self.template[usize::from(self.bth) - net::UDP_LEN..][..2]
             .copy_from_slice(&flow.source_port.to_be_bytes());
         self
+    }
+
+    /// The same with the flow that an EV has chosen.
+    #[inline]
+    pub(crate) fn steered_by(self, flow: Flow) -> Self {
+        Self { is_steered: true, ..self.with_flow(flow) }
+    }
+
+    /// Whether an EV has chosen its flow.
+    pub(crate) fn is_steered(&self) -> bool {
+        self.is_steered
     }
 
     /// The same inside an SRv6 header, which takes its class, flow label and hop limit.

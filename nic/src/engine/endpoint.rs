@@ -302,21 +302,26 @@ impl Engine {
         Path::new(*port, back)
     }
 
-    /// The same for an endpoint operation, in its class and by its source route.
+    /// The same for an endpoint operation, in its class, by its source route, and never on a
+    /// path that is denied.
     fn way_back(&self, arrival: &Arrival<'_>, qps: &[u16], tunnelled: bool) -> Option<Path> {
         let (config, Arrival { port, network, .. }) = (&self.endpoint.config, arrival);
         let path = self.reverse(arrival)?.with_class(config.mrc.control_class());
         let differing =
             |other: &Gid| u128::from_be_bytes(other.0) ^ u128::from_be_bytes(network.source.0);
+        let suits = |profile: &EvProfile| {
+            !config.only_if_tunnelled || tunnelled == profile.evs()[0].route.is_some()
+        };
         let given =
-            config.routes.iter().filter(|_| tunnelled || !config.only_if_tunnelled).find(
+            config.routes.iter().filter(|(_, profile)| suits(profile)).find(
                 |((address, bits), _)| differing(address).leading_zeros() >= u32::from(*bits),
             );
         let of_qp = || self.slots[usize::from(*qps.first()?)].as_ref()?.qp.profile();
-        let route = given
-            .map(|(_, profile)| profile)
-            .or_else(of_qp)
-            .and_then(|profile| profile.route_back(port.0, network.entropy()));
+        let Some(profile) = given.map(|(_, profile)| profile).or_else(of_qp) else {
+            return Some(path);
+        };
+        let path = profile.steer_back(port.0, path)?;
+        let route = profile.route_back(port.0, network.entropy());
         // A link-local source would not be forwarded.
         let mut own = [network.destination]
             .into_iter()

@@ -92,7 +92,7 @@ impl Connector<'_> {
                 (config, Some(theirs.mrc.offer()), Some(evs));
             self.device.set_mrc(qp, params)?;
         } else if self.routing.chooses() {
-            path = evs.evs()[turn % evs.evs().len()].steer(&path);
+            path = evs.in_turn(turn).steer(&path);
         }
         let mtu = Mtu::from_bytes(own.card.mtu.min(theirs.card.mtu))
             .context("a rank has given a wrong MTU")?;

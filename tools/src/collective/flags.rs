@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use clap::value_parser;
 use xroce_fabric::collective::{Job, Kind};
-use xroce_nic::units::{parse_size, parse_time};
+use xroce_nic::units::{parse_size_within, parse_time};
 use xroce_nic::{Congestion, DcqcnConfig, Mtu, QpType, Rate};
 
 use crate::console::Usage;
@@ -60,7 +60,7 @@ pub struct Flags {
     #[arg(short, long, default_value_t = 1, value_name = "COUNT", help_heading = NETWORK)]
     qp: usize,
     /// The RoCE MTU [default: the largest that both ends have]
-    #[arg(short, long, value_parser = mtu, help_heading = NETWORK)]
+    #[arg(short, long, help_heading = NETWORK)]
     pub mtu: Option<Mtu>,
     /// The ACK timeout: 4 µs times 2 to this power, and on MRC 1 µs
     #[arg(short = 'u', long, default_value_t = 18, value_name = "N", value_parser = value_parser!(u8).range(1..=24), help_heading = NETWORK)]
@@ -102,18 +102,13 @@ pub struct Flags {
 }
 
 fn size(text: &str) -> Result<usize, xroce_nic::units::UnitError> {
-    let is_bare = text.ends_with(['k', 'K', 'm', 'M', 'g', 'G']);
-    parse_size(&format!("{text}{}", if is_bare { "iB" } else { "" })).map(|size| size as usize)
+    parse_size_within(text, 0..=usize::MAX)
 }
 
 fn qp_type(text: &str) -> Result<QpType, &'static str> {
     let found =
         [QpType::Rc, QpType::Mrc].into_iter().find(|it| it.to_string().eq_ignore_ascii_case(text));
     found.ok_or("use RC or MRC. Results are always checked, so nccl-tests' -c is not needed")
-}
-
-fn mtu(text: &str) -> Result<Mtu, &'static str> {
-    text.parse().ok().and_then(Mtu::from_bytes).ok_or("use 256, 512, 1024, 2048 or 4096")
 }
 
 impl Flags {

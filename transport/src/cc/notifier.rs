@@ -48,11 +48,14 @@ impl Notifier {
         }
     }
 
-    /// Builds the CNP that is owed. A ConnectX sends them from UDP port 0.
+    /// Builds the CNP that is owed. A ConnectX sends them from UDP port 0. On a path that an EV
+    /// has chosen it keeps the port, since another may lead onto a path that is denied.
     pub fn emit(&mut self, now: Nanos, remote: &Remote, frame: &mut FrameMut<'_>) -> usize {
         (self.owed, self.quiet_until) = (false, now + self.gap);
-        let flow = Flow { label: remote.path.network().flow_label, source_port: 0 };
-        let path = remote.path.with_class(self.class).with_flow(flow);
+        let mut path = remote.path.with_class(self.class);
+        if !path.is_steered() {
+            path = path.with_flow(Flow { label: path.network().flow_label, source_port: 0 });
+        }
         path.build_with(frame, &Headers::cnp(remote.qpn), &Headers::CNP_PAYLOAD)
     }
 }

@@ -66,18 +66,18 @@ impl Ways {
         self.config.dynamic_mpr && self.peer.dynamic_mpr
     }
 
-    /// The way for the answer to a packet.
+    /// The way for the answer to a packet. `None` if all EVs of the plane are denied.
     #[inline]
-    fn back(&self, plane: u8, entropy: u32) -> Path {
+    fn back(&self, plane: u8, entropy: u32) -> Option<Path> {
         let path = self.planes[usize::from(plane)].with_class(self.config.control_class());
-        path.with_flow(Flow::from_entropy(entropy))
-            .with_route(self.profile.route_back(plane, entropy))
+        self.profile.steer_back(plane, path.with_flow(Flow::from_entropy(entropy)))
     }
 
-    /// The plane of a packet that came by a port.
+    /// The plane for the answer to a packet that came by a port.
     #[inline]
-    fn plane_of(&self, port: PortId) -> u8 {
-        self.planes.iter().position(|plane| plane.port() == port).unwrap_or(0) as u8
+    fn answer_plane(&self, port: PortId) -> u8 {
+        let plane = self.planes.iter().position(|plane| plane.port() == port).unwrap_or(0);
+        self.profile.allowed_plane(plane as u8)
     }
 }
 
@@ -239,6 +239,10 @@ impl Mrc {
     ) -> bool {
         let changed = self
             .drive((context, host), |requester, _, _, _| requester.spray.set_denied(index, denied));
+        if changed == Some(true) {
+            // Answers and port status updates go by the profile.
+            self.ways.profile.set_denied(index, denied);
+        }
         changed == Some(true)
     }
 
@@ -255,7 +259,7 @@ impl Mrc {
     }
 
     pub fn handle_trimmed(&mut self, arrival: &Arrival<'_>, trimmed: &Trimmed, context: &Context) {
-        let way = (&self.ways, self.ways.plane_of(arrival.port), arrival);
+        let way = (&self.ways, self.ways.answer_plane(arrival.port), arrival);
         self.responder.handle_trimmed(way, trimmed, context);
     }
 
@@ -267,7 +271,7 @@ impl Mrc {
         (inbound, context): (&mut Inbound, &mut Context),
         host: &mut impl Host,
     ) -> Result<bool, Fatal> {
-        let way = (&self.ways, self.ways.plane_of(arrival.port), arrival);
+        let way = (&self.ways, self.ways.answer_plane(arrival.port), arrival);
         let dropped = match packet.headers.opcode.verb {
             Verb::Write | Verb::Reserved => {
                 return self
@@ -302,7 +306,7 @@ impl Mrc {
         (inbound, context): (&mut Inbound, &mut Context),
         host: &mut impl Host,
     ) -> Result<(), Fatal> {
-        let way = (&self.ways, self.ways.plane_of(arrival.port), arrival);
+        let way = (&self.ways, self.ways.answer_plane(arrival.port), arrival);
         self.responder.handle(way, packet, (inbound, context), host)
     }
 

@@ -10,6 +10,12 @@ fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), MrcError
     if holds { Ok(()) } else { Err(MrcError(problem())) }
 }
 
+/// Whether a mask has the bit of a plane.
+#[inline]
+fn has_plane(planes: u8, plane: u8) -> bool {
+    planes.unbounded_shr(plane.into()) & 1 == 1
+}
+
 /// An entropy value: whatever in a packet decides its path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -50,7 +56,7 @@ impl Ev {
     /// Its plane's path, by this EV.
     #[inline]
     pub fn steer(&self, plane: &Path) -> Path {
-        plane.with_flow(Flow::from_entropy(self.entropy(plane))).with_route(self.route)
+        plane.steered_by(Flow::from_entropy(self.entropy(plane))).with_route(self.route)
     }
 
     /// What a responder reflects of it.
@@ -58,21 +64,37 @@ impl Ev {
     pub fn entropy(&self, plane: &Path) -> u32 {
         if plane.is_ipv4() { self.value >> 16 } else { self.value }
     }
+
+    fn is_same_path(&self, other: &Self) -> bool {
+        self.plane == other.plane
+            && self.route == other.route
+            && (self.route.is_some() || self.value == other.value)
+    }
 }
 
 /// A fixed set of EVs, cheap to clone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EvProfile(Arc<[Ev]>);
+pub struct EvProfile {
+    evs: Arc<[Ev]>,
+    /// The planes that have an EV that is allowed, and those that have one that is denied.
+    allowing: u8,
+    denying: u8,
+}
 
 impl EvProfile {
     /// A profile of just these. An EV with a source route gets its place in the list as its value,
-    /// by which a peer with the mirror image of the list answers on the same links.
+    /// by which a peer with the mirror image of the list answers on the same links. A path that is
+    /// listed twice is denied if either entry is.
     pub fn new(evs: impl IntoIterator<Item = Ev>) -> Result<Self, MrcError> {
         let numbered = |(ev, index): (Ev, u16)| match ev.route {
             Some(_) => Ev { value: Ev::ecmp(0xc000 | index).value, ..ev },
             None => ev,
         };
-        let evs: Arc<[_]> = evs.into_iter().zip(0..=MAX_EVS as u16).map(numbered).collect();
+        let mut evs: Vec<_> = evs.into_iter().zip(0..=MAX_EVS as u16).map(numbered).collect();
+        let denied = Vec::from_iter(evs.iter().copied().filter(|ev| ev.denied));
+        for ev in &mut evs {
+            ev.denied = denied.iter().any(|other| other.is_same_path(ev));
+        }
         require(evs.len() <= MAX_EVS, || format!("the limit is {MAX_EVS} paths"))?;
         require(evs.iter().any(|ev| !ev.denied), || {
             "give at least one path that is not denied".into()
@@ -83,7 +105,29 @@ impl EvProfile {
         require(evs.iter().all(|ev| ev.route.is_some() == evs[0].route.is_some()), || {
             "either every path has uSIDs, or none has".into()
         })?;
-        Ok(Self(evs))
+        Ok(Self::of(evs.into()))
+    }
+
+    fn of(evs: Arc<[Ev]>) -> Self {
+        let mut profile = Self { evs, allowing: 0, denying: 0 };
+        profile.survey_planes();
+        profile
+    }
+
+    fn survey_planes(&mut self) {
+        let planes = |denied: bool| {
+            let evs = self.evs.iter().filter(|ev| ev.denied == denied);
+            evs.fold(0, |planes, ev| planes | 1 << ev.plane)
+        };
+        self.allowing = planes(false);
+        self.denying = planes(true);
+    }
+
+    pub(super) fn set_denied(&mut self, index: usize, denied: bool) {
+        if self.evs[index].denied != denied {
+            Arc::make_mut(&mut self.evs)[index].denied = denied;
+            self.survey_planes();
+        }
     }
 
     /// `count` EVs for ECMP, shared out among the planes. They differ with `seed`.
@@ -94,21 +138,61 @@ impl EvProfile {
             let port = 0xc000 | seed.wrapping_add((index as u16).wrapping_mul(0x278d));
             Ev::ecmp(port).on_plane((index % planes) as u8)
         };
-        Self((0..count.clamp(planes, MAX_EVS)).map(ev).collect())
+        Self::of((0..count.clamp(planes, MAX_EVS)).map(ev).collect())
     }
 
     /// Its EVs.
     #[inline]
     pub fn evs(&self) -> &[Ev] {
-        &self.0
+        &self.evs
+    }
+
+    /// The EV for a QP that keeps to one path. Such QPs take those that are not denied in `turn`.
+    pub fn in_turn(&self, turn: usize) -> &Ev {
+        let allowed = || self.evs.iter().filter(|ev| !ev.denied);
+        allowed().nth(turn % allowed().count()).expect("a profile has an EV that is not denied")
+    }
+
+    /// The first EV of a plane that is not denied, from the one at `index` on, going round.
+    #[inline]
+    fn allowed_from(&self, index: usize, plane: u8) -> Option<&Ev> {
+        let (before, after) = self.evs.split_at(index);
+        after.iter().chain(before).find(|ev| ev.plane == plane && !ev.denied)
+    }
+
+    /// `plane`, unless all its EVs are denied. Then it is the first plane that has one to use.
+    #[inline]
+    pub(super) fn allowed_plane(&self, plane: u8) -> u8 {
+        let is_closed = has_plane(self.denying & !self.allowing, plane);
+        if is_closed { self.allowing.trailing_zeros() as u8 } else { plane }
     }
 
     /// The source route of the answer to a packet with this entropy, which came on `plane`.
     #[inline]
     pub fn route_back(&self, plane: u8, entropy: u32) -> Option<UsidPath> {
-        self.0[0].route?;
-        let (before, after) = self.0.split_at(usize::from(entropy as u8) % self.0.len());
-        after.iter().chain(before).find(|ev| ev.plane == plane && !ev.denied)?.route
+        self.evs[0].route?;
+        self.allowed_from(usize::from(entropy as u8) % self.evs.len(), plane)?.route
+    }
+
+    /// The way for an answer on `plane`, given the path that reflects its trigger's entropy. If
+    /// that EV is denied it takes the next, and if all of the plane's are there is no way.
+    #[inline]
+    pub fn steer_back(&self, plane: u8, reflected: Path) -> Option<Path> {
+        let entropy = reflected.network().entropy();
+        if self.allowed_plane(plane) != plane {
+            return None;
+        }
+        if self.evs[0].route.is_some() {
+            return Some(reflected.with_route(self.route_back(plane, entropy)));
+        }
+        if !has_plane(self.denying, plane) {
+            return Some(reflected);
+        }
+        let is_its_ev = |ev: &Ev| ev.plane == plane && ev.entropy(&reflected) == entropy;
+        match self.evs.iter().position(|ev| ev.denied && is_its_ev(ev)) {
+            Some(index) => Some(self.allowed_from(index, plane)?.steer(&reflected)),
+            None => Some(reflected),
+        }
     }
 }
 
@@ -250,6 +334,15 @@ mod tests {
             |count| BTreeSet::from_iter(format.generate(count).iter().map(|ev| ev.value >> 16));
         assert_eq!(Vec::from_iter(values(4)), [0x4142, 0x4243, 0x4344, 0x4442]);
         assert_eq!(values(256).len(), 12);
+    }
+
+    #[test]
+    fn qps_take_the_allowed_paths_in_turn_and_a_denial_holds_for_a_path_listed_twice() {
+        let denied = |port| Ev { denied: true, ..Ev::ecmp(port) };
+        let evs = [Ev::ecmp(1), denied(2), Ev::ecmp(3), Ev::ecmp(4), denied(3)];
+        let profile = EvProfile::new(evs).unwrap();
+        assert_eq!([0, 1, 2, 3].map(|turn| profile.in_turn(turn).value as u16), [1, 4, 1, 4]);
+        assert!(EvProfile::new([Ev::ecmp(1), denied(1)]).is_err());
     }
 
     #[test]

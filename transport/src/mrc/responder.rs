@@ -2,16 +2,17 @@
 //! in order.
 //!
 //! It answers by the plane and the entropy that a packet came with. So an EV stands for a whole
-//! round trip, and the requester's choice of EVs keeps the answers off dead paths too.
+//! round trip, and the requester's choice of EVs keeps the answers off dead paths too. Only where
+//! this end denies that EV does it answer by another.
 
 use std::collections::VecDeque;
 
 use super::{Arrival, MPR_UNIT, Ways, nominal_size};
-use crate::placement::{Inbound, Refusal, remote_memory};
+use crate::placement::{Inbound, Refusal, place_at_reth};
 use crate::qp::{Context, Fatal};
 use crate::wire::mrc::{Mark, NackReason, Neth, Peth, Seth, Tseth};
 use crate::wire::{Aeth, Csig, FrameMut, Headers, Nak, Opcode, Packet, Syndrome, Trimmed, Verb};
-use crate::{Access, Counter, Event, Host, Nanos, Psn, limits};
+use crate::{Counter, Event, Host, Nanos, Psn, limits};
 
 /// The least that a packet counts toward the next SACK.
 const MIN_ACK_PACKET_SIZE: usize = 1024;
@@ -370,7 +371,7 @@ impl Responder {
             let psn = Psn::new((self.expected - u64::from(syndrome == Syndrome::ACK)) as u32);
             let aeth = Aeth::new(syndrome, self.msn);
             let headers = Headers { aeth, ..Headers::new(Opcode::MRC_ACK, ways.peer_qpn, psn) };
-            return Some(ways.back(plane, entropy).build_with(frame, &headers, &[]));
+            return Some(ways.back(plane, entropy)?.build_with(frame, &headers, &[]));
         };
         self.busy &= !(u8::from(replies.is_empty()) << plane);
         let headers = |opcode, psn| {
@@ -387,10 +388,10 @@ impl Responder {
                     headers(Opcode::SACK, if seth.probe { Psn::default() } else { seth.cack });
                 let (header, tag) = (seth.to_bytes(), tag.map(Csig::to_bytes));
                 let reflected = tag.as_ref().map_or(&[][..], |tag| tag);
-                ways.back(plane, seth.entropy).build_from(frame, &headers, [&header, reflected])
+                ways.back(plane, seth.entropy)?.build_from(frame, &headers, [&header, reflected])
             }
             Body::Nack(neth, udp_len) => {
-                let path = ways.back(plane, neth.entropy).with_udp_len(udp_len);
+                let path = ways.back(plane, neth.entropy)?.with_udp_len(udp_len);
                 path.build_with(frame, &headers(Opcode::NACK, neth.psn), &neth.to_bytes())
             }
         })
@@ -411,8 +412,7 @@ fn place(packet: &Packet<'_>, context: &mut Context, host: &mut impl Host) -> Re
     if !consistent || opcode.verb != Verb::Write || total > limits::MAX_MESSAGE {
         return Err(Refusal::Invalid);
     }
-    let range = (reth.rkey.get(), reth.va.get(), here);
-    packet.payload.copy_to(remote_memory(context, host, Access::REMOTE_WRITE, range)?);
+    place_at_reth(packet, context, host)?;
     context.counters.add(Counter::RxDataBytes, here as u64);
     Ok(())
 }

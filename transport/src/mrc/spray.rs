@@ -105,8 +105,11 @@ struct Entry {
     /// When its next probe is due, while it is bad.
     probe_at: Nanos,
     owes_probe: bool,
-    /// The serial number and the time of its latest probe, until that is answered.
-    probe: Option<(u8, Nanos)>,
+    /// The serial number of its latest probe. Were all EVs' probes counted together, the numbers
+    /// would come round within one long round trip, and an answer would pass for a later probe's.
+    serial: u8,
+    /// When that probe was sent, until it is answered.
+    probe: Option<Nanos>,
 }
 
 #[derive(Debug, Default)]
@@ -125,7 +128,6 @@ pub(super) struct Spray {
     live: u8,
     probing: u8,
     next_probe: Nanos,
-    serial: u8,
     random: u64,
 }
 
@@ -139,6 +141,7 @@ impl Spray {
             strikes: 0,
             probe_at: NEVER,
             owes_probe: false,
+            serial: 0,
             probe: None,
         };
         let plane = |plane: usize| {
@@ -157,7 +160,6 @@ impl Spray {
             live: 0,
             probing: 0,
             next_probe: NEVER,
-            serial: 0,
             random: seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1,
         };
         this.review();
@@ -385,20 +387,22 @@ impl Spray {
     pub fn take_probe(&mut self, now: Nanos, plane: u8) -> Option<(u8, u16)> {
         let owes = |index: &u8| self.entries[usize::from(*index)].owes_probe;
         let index = self.planes[usize::from(plane)].order.iter().copied().find(owes);
-        if let Some(index) = index {
-            self.serial = self.serial.wrapping_add(1);
+        let probe = index.map(|index| {
             let entry = &mut self.entries[usize::from(index)];
-            (entry.owes_probe, entry.probe) = (false, Some((self.serial, now)));
-        }
+            entry.serial = entry.serial.wrapping_add(1);
+            entry.owes_probe = false;
+            entry.probe = Some(now);
+            (index, u16::from_be_bytes([entry.serial, index]))
+        });
         self.probing = self.planes_where(|entry| entry.owes_probe);
-        index.map(|index| (index, u16::from_be_bytes([self.serial, index])))
+        probe
     }
 
     /// The EV of the probe with this id, and when it was sent, if it was still unanswered.
     pub fn answer_probe(&mut self, id: u16) -> Option<(u8, Nanos)> {
         let [serial, index] = id.to_be_bytes();
-        let probe = &mut self.entries.get_mut(usize::from(index))?.probe;
-        probe.take_if(|(own, _)| *own == serial).map(|(_, sent)| (index, sent))
+        let entry = self.entries.get_mut(usize::from(index))?;
+        entry.probe.take_if(|_| entry.serial == serial).map(|sent| (index, sent))
     }
 }
 
