@@ -33,6 +33,8 @@ struct Demand {
     weight: f64,
     /// Each way's links, one direction of each, by their numbers.
     ways: Vec<Vec<usize>>,
+    /// Whether each way is denied.
+    denied: Vec<bool>,
     /// Each QP's way, once it has one.
     choices: Vec<Option<usize>>,
 }
@@ -75,9 +77,13 @@ impl Planner {
                     plane,
                     case.most_ways(flow.planes.len()),
                 );
+                let is_denied = |way: &Vec<_>| case.denies([flow.from, flow.to], way);
+                let denied = Vec::from_iter(ways.iter().map(is_denied));
+                let share = 1.0 / (flow.qps * flow.planes.len()) as f64;
                 demands.push(Demand {
                     flow: index,
-                    weight: 1.0 / (flow.qps * flow.planes.len()) as f64,
+                    weight: if denied.contains(&false) { share } else { 0.0 },
+                    denied,
                     ways: ways
                         .iter()
                         .map(|way| way.windows(2).map(&mut number).collect())
@@ -121,7 +127,7 @@ impl Planner {
     /// shares a link: a move to an equal way may let another gain later.
     fn pass(&mut self) -> (bool, bool) {
         let (mut has_gained, mut is_shared, mut costs) = (false, false, Vec::new());
-        for Demand { weight, ways, choices, .. } in &mut self.demands {
+        for Demand { weight, ways, denied, choices, .. } in &mut self.demands {
             for choice in choices {
                 choice
                     .iter()
@@ -129,7 +135,10 @@ impl Planner {
                     .for_each(|link| self.loads[*link] -= *weight);
                 let cost =
                     |link: &usize| (2.0 * self.loads[*link] + *weight) / self.capacities[*link];
-                costs.splice(.., ways.iter().map(|way| way.iter().map(cost).sum::<f64>()));
+                let cost_of_way = |(way, denied): (&Vec<usize>, &bool)| {
+                    if *denied { f64::INFINITY } else { way.iter().map(cost).sum() }
+                };
+                costs.splice(.., ways.iter().zip(&*denied).map(cost_of_way));
                 let bound = costs.iter().copied().fold(f64::INFINITY, f64::min) + 1e-7;
                 let is_alone = |way: usize| ways[way].iter().all(|link| self.loads[*link] < 1e-7);
                 has_gained |= choice.is_none_or(|way| costs[way] > bound);

@@ -53,6 +53,20 @@ impl Shape {
         (server / self.hosts_per_leaf * self.rails + rail, server % self.hosts_per_leaf)
     }
 
+    /// The tiers of switches that the way between two hosts goes up through.
+    pub(crate) fn tiers_between(&self, one: usize, other: usize) -> u64 {
+        let [one, other] = [one, other].map(|host| self.seat(host).0);
+        1 + u64::from(one != other) + u64::from(one / self.leaves != other / self.leaves)
+    }
+
+    /// The round trip without load of a full packet and its answer, on a way through `tiers`.
+    pub(crate) fn round_trip(&self, tiers: u64) -> Nanos {
+        const HEADERS_BOTH_WAYS: usize = 240;
+        let bytes = (self.mtu.bytes() + HEADERS_BOTH_WAYS) as u64;
+        let link = |rate: Rate| 2 * self.delay + rate.time_for(bytes);
+        2 * link(self.rate) + 2 * (tiers - 1) * link(self.uplink_rate)
+    }
+
     /// How many switches.
     pub fn switches(&self) -> usize {
         self.planes * (self.pods * (self.leaves + self.spines) + self.cores)
@@ -305,10 +319,8 @@ impl Topology {
 
     /// The round trip without load of a full packet and its answer, on the longest way.
     pub(crate) fn base_rtt(&self) -> Nanos {
-        const HEADERS_BOTH_WAYS: usize = 240;
-        let Shape { spines, cores, rate, uplink_rate, delay, mtu, .. } = self.shape;
-        let link = |rate: Rate| 2 * delay + rate.time_for((mtu.bytes() + HEADERS_BOTH_WAYS) as u64);
-        2 * link(rate) + 2 * (u64::from(spines > 0) + u64::from(cores > 0)) * link(uplink_rate)
+        let Shape { spines, cores, .. } = self.shape;
+        self.shape.round_trip(1 + u64::from(spines > 0) + u64::from(cores > 0))
     }
 
     /// Every switch's shortest routes to every other leaf, over the links that are `up`.

@@ -214,3 +214,25 @@ fn the_switch_runs_alone_on_either_kind_of_socket() {
         );
     }
 }
+
+#[test]
+fn a_lab_measures_a_flow_that_stops_at_no_more_than_its_link_and_keeps_off_a_denied_spine() {
+    require!(root);
+    let (_turn, lab, folder) = (exclusive(), Named::new(), tempfile::tempdir().unwrap());
+    let file = folder.path().join("a.toml");
+    let text = "duration = '600 ms'
+        topology = { leaves = 2, spines = 2, hosts_per_leaf = 1, rate = '50M' }
+        nic = { routing = 'srv6', deny = 'spine1', qp_timeout = 18 }
+        flow = { from = 'h1', to = 'h2', qps = 2, stop = '200 ms' }";
+    fs::write(&file, text).unwrap();
+    let output = lab.start(&format!("run {} --json", file.display())).finish().ok();
+    let case = &output.json()["cases"][0];
+    // The queue holds 1 MiB at the stop, which would almost double the rate.
+    let gbps = number(&case["flows"][0]["gbps"]);
+    assert!(gbps > 0.0 && gbps < 0.055, "{output}");
+    let to_spine = |spine: &str| {
+        let ports = case["ports"].as_array().unwrap().iter();
+        ports.filter(|port| port["port"] == spine).map(|port| number(&port["bytes"])).sum::<f64>()
+    };
+    assert!(to_spine("spine1") == 0.0 && to_spine("spine2") > 1e6, "{output}");
+}

@@ -73,3 +73,64 @@ fn a_captured_link_has_every_frame_that_its_port_counted_and_tshark_reads_them()
     assert!(bytes > 96_000 && (0..300).contains(&(counted.as_u64().unwrap() - bytes)), "{bytes}");
     sim("h2-h3").fails(2, &["--link", "no cable"]);
 }
+
+#[test]
+fn a_deadlock_a_dead_qp_and_a_narrow_window_are_named_in_every_output() {
+    let folder = tempfile::tempdir().unwrap();
+    let sim = |flags: &str| run(&format!("cd {}; {XROCE} sim {flags}", folder.path().display()));
+    let read = |name| fs::read_to_string(folder.path().join(name)).unwrap();
+    let deadlock = "pfc-deadlock --case 1 --set duration=5ms";
+    let table = sim(&format!("{deadlock} --html a.html --csv a.csv")).ok();
+    let document = sim(&format!("{deadlock} --json")).ok().json();
+    for queue in document["cases"][0]["deadlock"]["cycle"].as_array().unwrap() {
+        let [switch, port] = ["switch", "port"].map(|key| queue[key].as_str().unwrap());
+        table.says(&format!("{switch} to {port}"));
+    }
+    table.says("PFC deadlock at ").says("stuck in their queues");
+    assert!(read("a.html").contains("PFC deadlock at ") && read("a.csv").contains(",deadlock"));
+
+    let text = "duration = '1 ms'
+        flow = { from = 'h1', to = 'h2' }
+        case = [{ name = 'cut', fault = { link = 'h2', down = true, start = '100 us' } },
+                { name = 'narrow', nic.window = 4 }]";
+    fs::write(folder.path().join("a.toml"), text).unwrap();
+    let output = sim("a.toml").ok();
+    output.says("at a link that was down");
+    let (_, all_cases) = output.stdout.split_once("All cases").unwrap();
+    let row = all_cases.lines().find(|line| line.starts_with(" cut ")).unwrap();
+    assert!(row.ends_with("1 flow failed"), "{output}");
+    for note in ["cut, seed 1: flow1 from h1 to h2: a QP failed", "nic.window is the limit"] {
+        assert_eq!(all_cases.matches(note).count(), 1, "{output}");
+    }
+}
+
+#[test]
+fn names_stay_text_on_the_terminal_and_in_csv() {
+    let folder = tempfile::tempdir().unwrap();
+    let sim = |flags: &str| run(&format!("cd {}; {XROCE} sim {flags}", folder.path().display()));
+    let text = "duration = '20 us'\nflow = { name = '@x', from = 'h1', to = 'h2' }\ncase = { name = '=1+1' }";
+    fs::write(folder.path().join("a\x1b[2J.toml"), text).unwrap();
+    fs::write(folder.path().join("b\x1b[2J.toml"), "").unwrap();
+    for flags in ["a*.toml --csv a.csv --trace b.csv", "a*.toml --csv a*.toml", "b*.toml"] {
+        let output = sim(flags).to_string();
+        assert!(output.contains("[2J.toml") && !output.contains('\x1b'), "{output:?}");
+    }
+    for (name, cell) in [("a.csv", "'=1+1"), ("a.csv", "'@x_gbps"), ("b.csv", "'=1+1/h1>h2@h1")] {
+        let csv = fs::read_to_string(folder.path().join(name)).unwrap();
+        assert!(csv.split([',', '\n']).any(|other| other == cell), "{csv}");
+    }
+}
+
+#[test]
+fn a_case_runs_if_it_fits_the_memory_and_is_refused_beforehand_if_not() {
+    let all_to_all = |leaves: u32| {
+        run(&format!(
+            "ulimit -v 800000; {XROCE} sim single-switch --seeds 2 --set duration=1us \
+             --set 'topology={{leaves={leaves}, spines=4, hosts_per_leaf=16, rate=\"100G\"}}' \
+             --set 'flow=[{{from=\"all\", to=\"all\", type=\"mrc\", size=64, messages=1}}]'"
+        ))
+    };
+    all_to_all(16).fails(2, &["65280 connections", "more memory than", "fewer flows"]);
+    // One run of this fits, and two at once would not.
+    all_to_all(4).ok().says("Medians of 2 seeds");
+}

@@ -78,6 +78,8 @@ pub(crate) struct Cable {
     pacer: Pacer,
     /// When the last frame that was not held back arrives. None overtakes it.
     last_arrival: Nanos,
+    /// Whether a fault's end has shortened its delay, so that a frame may catch up with the last.
+    has_sped_up: bool,
     faults: Box<Faults>,
 }
 
@@ -93,6 +95,7 @@ impl Cable {
             next_change: NEVER,
             pacer: Pacer::new(spec.rate, slack),
             last_arrival: 0,
+            has_sped_up: false,
             faults: Box::new(Faults {
                 rules: Rules::new(&spec.faults),
                 schedule: spec.faults,
@@ -121,10 +124,14 @@ impl Cable {
     fn change_condition(&mut self, now: Nanos) {
         let time = now - self.faults.epoch;
         let (condition, next) = Condition::at(&self.faults.schedule, time);
+        let rate = condition.rate.map_or(self.rate, |rate| rate.min(self.rate));
+        self.has_sped_up |= condition.delay < self.condition.delay;
         self.condition = condition;
         self.next_change = next.saturating_add(self.faults.epoch);
         self.faults.rules.update(time);
-        self.pacer.set_rate(now, condition.rate.map_or(self.rate, |rate| rate.min(self.rate)));
+        // The frame that is being sent has its time of arrival, and a higher rate cannot hurry it.
+        let from = if rate > self.pacer.rate() { now.max(self.pacer.ready_at()) } else { now };
+        self.pacer.set_rate(from, rate);
     }
 
     /// What its faults have done to frames.
@@ -164,7 +171,7 @@ impl Cable {
     #[cold]
     fn send_copy(&mut self, now: Nanos, len: usize) -> Nanos {
         self.pacer.charge(now, len);
-        self.arrive_in_order(self.pacer.ready_at())
+        self.arrive_in_order(self.pacer.ready_at(), len)
     }
 
     /// Like [`send`](Self::send), for a frame that its sender has already spent its time on. A copy
@@ -189,7 +196,7 @@ impl Cable {
         if corruption > 0.0 && self.faults.rng.random_bool(corruption.min(1.0)) {
             self.corrupt(frame);
         }
-        Some(Arrival { time: self.arrive_in_order(departure), copy: None })
+        Some(Arrival { time: self.arrive_in_order(departure, frame.len()), copy: None })
     }
 
     /// The rest of [`cross`](Self::cross) while a fault inspects frames.
@@ -212,7 +219,7 @@ impl Cable {
         if corrupt || rng.random_bool(self.condition.corruption.min(1.0)) {
             self.corrupt(frame);
         }
-        let in_order = self.arrive_in_order(departure);
+        let in_order = self.arrive_in_order(departure, frame.len());
         let time = match hold {
             Some(hold) => in_order.max(now) + hold.max(self.faults.shortest_hold),
             None => in_order,
@@ -232,9 +239,15 @@ impl Cable {
         counts[Count::FaultCorrupted] += 1;
     }
 
-    /// When a frame that leaves at `departure` arrives, behind all that are not held back.
+    /// When a frame of `len` bytes that leaves at `departure` arrives, behind all that are not held
+    /// back. One that catches up with those still arrives no faster than the link's rate.
     #[inline]
-    fn arrive_in_order(&mut self, departure: Nanos) -> Nanos {
+    fn arrive_in_order(&mut self, departure: Nanos, len: usize) -> Nanos {
+        if self.has_sped_up {
+            let bits = 8 * (len.max(60) + Rate::FRAME_OVERHEAD);
+            // Rounding up would slow the link for good.
+            self.last_arrival += (bits as f64 * 1e9 / self.rate.bps()) as Nanos;
+        }
         self.last_arrival = self.last_arrival.max(departure + self.delay + self.condition.delay);
         self.last_arrival
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::{Job, Kind};
 
 const PACKET: usize = 4096;
-const LONGEST_PIECE: usize = 256 << 10;
+pub const LONGEST_PIECE: usize = 256 << 10;
 /// With fewer than this in a chunk, a link would idle while the last one is passed on.
 const FEWEST_PIECES: usize = 4;
 

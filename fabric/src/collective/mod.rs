@@ -125,6 +125,8 @@ pub struct Job {
     pub check: bool,
     /// What a permutation is drawn from.
     pub seed: u64,
+    /// The WRITEs that a QP may have outstanding. Its peer keeps twice as many receives posted.
+    pub depth: usize,
 }
 
 /// What the ranks do between two barriers.
@@ -149,6 +151,14 @@ impl Job {
     pub const MAX_QPS: usize = 256;
     /// The most iterations of either kind.
     pub const MAX_ITERATIONS: u32 = 1_000_000;
+    /// The [`depth`](Self::depth) that is enough on a short path.
+    const DEPTH: usize = 16;
+
+    /// The [`depth`](Self::depth) with which the QPs to a peer can have `bytes` in flight.
+    pub fn depth_for(&self, bytes: u64) -> usize {
+        let pieces = bytes.div_ceil((self.qps * layout::LONGEST_PIECE) as u64) as usize;
+        (pieces + 1).clamp(Self::DEPTH, xroce_nic::limits::MAX_DEPTH / 2)
+    }
 
     /// One checked iteration of 1 MiB over RC.
     pub fn new(kind: Kind, ranks: usize) -> Self {
@@ -164,6 +174,7 @@ impl Job {
             congestion: None,
             check: true,
             seed: 1,
+            depth: Self::DEPTH,
         }
     }
 

@@ -10,9 +10,6 @@ use xroce_nic::{Region, RemoteAddress, SendRequest, Status, Transition, VerbsErr
 use super::layout::{Layout, Piece};
 use super::{Job, Stage, data};
 
-/// The WRITEs that a QP may have outstanding. Its peer keeps twice as many receives posted.
-const DEPTH: usize = 16;
-
 /// Why a rank cannot go on.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -73,8 +70,9 @@ impl Rank {
     pub fn new(job: &Job, rank: usize, engine: &mut Engine) -> Result<Self, VerbsError> {
         let (pd, [targets, sources]) =
             (engine.create_pd(), [true, false].map(|sends| job.peers(rank, sends)));
-        let cq = engine
-            .create_cq((job.qps * DEPTH * (targets.len() + 2 * sources.len())).min(MAX_CQ_DEPTH))?;
+        let cq = engine.create_cq(
+            (job.qps * job.depth * (targets.len() + 2 * sources.len())).min(MAX_CQ_DEPTH),
+        )?;
         let (size, access) = (job.memory(), Access::LOCAL_WRITE | Access::REMOTE_WRITE);
         let region = if job.check {
             engine.register(pd, size, access)
@@ -85,7 +83,7 @@ impl Rank {
         for (index, peer) in targets.into_iter().chain(sources).enumerate() {
             let (sends, mut config) = (index < senders, QpConfig::new(job.qp_type, pd, cq));
             (config.send_depth, config.receive_depth) =
-                if sends { (DEPTH, 0) } else { (0, 2 * DEPTH) };
+                if sends { (job.depth, 0) } else { (0, 2 * job.depth) };
             config.congestion = job.congestion.unwrap_or(config.congestion);
             let create = |nth| {
                 let qp = engine.create_qp(config)?;
@@ -263,7 +261,9 @@ impl Rank {
     fn post(&mut self, index: usize, nth: usize, engine: &mut Engine) -> Result<(), VerbsError> {
         let Connection { qps, buffer, queues, .. } = &mut self.connections[index];
         let (outstanding, waiting) = &mut queues[nth];
-        while let Some(Piece { from, to, tag }) = waiting.pop_front_if(|_| *outstanding < DEPTH) {
+        while let Some(Piece { from, to, tag }) =
+            waiting.pop_front_if(|_| *outstanding < self.job.depth)
+        {
             let (list, write) = (
                 [self.region.sge(from)],
                 Operation::Write { to: buffer.offset(to as u64), immediate: Some(tag) },

@@ -1,6 +1,7 @@
 //! Runs a case's flows on a lab's hosts, each on a thread of its own.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -12,7 +13,7 @@ use super::{Lab, LabError};
 use crate::results::{CaseResult, Readings};
 use crate::switch::Reading;
 use crate::topology::Node;
-use crate::traffic::{Defaults, Shared, Traffic, Way};
+use crate::traffic::{Defaults, Shared, Traffic, Way, Wires};
 
 /// Time for the switches to learn when their faults start.
 const LEAD: Duration = Duration::from_millis(100);
@@ -25,6 +26,15 @@ const GLANCE: Duration = Duration::from_millis(20);
 const BARRIER: Duration = Duration::from_micros(200);
 /// 17 ms: a process may have to wait for a core.
 const MRC_TIMEOUT: u8 = 14;
+
+/// A live host knows of a frame only that it has taken it by now.
+struct Live;
+
+impl Wires for Live {
+    fn counted_until(&self, now: Nanos, _: Range<usize>, _: bool) -> f64 {
+        now as f64
+    }
+}
 
 /// A host, with its flows.
 struct Runner<'a> {
@@ -49,7 +59,7 @@ impl Runner<'_> {
             let now = self.device.now();
             let received = self.device.receive(now, BATCH);
             if let Some(time) = now.checked_sub(origin) {
-                self.traffic.step((time, now), &mut self.device)?;
+                self.traffic.step((time, now), &mut self.device, &Live)?;
                 if self.traffic.has_ended()
                     && !self.traffic.is_busy()
                     && !std::mem::replace(&mut done, true)
@@ -135,16 +145,16 @@ impl Lab {
         interval: Option<Nanos>,
         mut observe: impl FnMut(f64) -> bool,
     ) -> Result<CaseResult, LabError> {
-        let (case, shared) = (&self.case, Shared::new(&self.case, interval));
+        let (case, shared) = (&self.case, Shared::new(&self.case, interval, true));
         let (mut runners, mut readings) = (self.runners(&shared)?, Readings::default());
         let (busy, stop, start) =
             (AtomicUsize::new(runners.len()), AtomicBool::new(false), Instant::now() + LEAD);
         self.start_schedule(LEAD)?;
         let duration = Duration::from_nanos(case.duration);
+        let drain = DRAIN.as_nanos() as Nanos + shared.time_to_empty_paths();
         let mut watch = |readings: &mut Readings| {
             for moment in 0..3 {
-                let time =
-                    [case.settle, case.duration, readings.end + DRAIN.as_nanos() as Nanos][moment];
+                let time = [case.settle, case.duration, readings.end + drain][moment];
                 while let Some(left) = (start + Duration::from_nanos(time))
                     .checked_duration_since(Instant::now())
                     .filter(

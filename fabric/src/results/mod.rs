@@ -1,10 +1,15 @@
 //! What came of a case, in the simulator or in the lab. Times are in seconds, and rates are payload.
 
+mod limits;
+mod rates;
 mod readings;
+
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 use xroce_nic::stat::PathReport;
 
+pub(crate) use rates::gbps;
 pub(crate) use readings::{Readings, seconds};
 
 use crate::collective::Row;
@@ -24,7 +29,8 @@ pub struct FlowResult {
     pub to: String,
     /// The bytes that arrived, to its last message.
     pub bytes: u64,
-    /// Its rate from its start to its stop, or to its last message if it has a count of them.
+    /// The bytes that arrived from its start to its stop, over that time. If it has completed a
+    /// count of messages, all its bytes over the time to the last.
     pub gbps: f64,
     /// Its rate in the steady state, if it runs all through that.
     pub steady_gbps: Option<f64>,
@@ -50,6 +56,38 @@ pub struct FlowResult {
     pub timeouts: u64,
     /// Why a QP of it failed, if one did.
     pub error: Option<String>,
+    /// What held it back, if that was a bound on its packets in flight.
+    pub limit: Option<Limit>,
+}
+
+/// What bounds the packets in flight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LimitKind {
+    /// The scenario's `nic.window`.
+    Window,
+    /// The scenario's `nic.mrc.mpr`.
+    Mpr,
+    /// An MRC QP's PSN window, where no `mpr` would be enough.
+    PsnRange,
+    /// The most READs, or other messages, that a QP can have outstanding.
+    Messages,
+}
+
+/// A bound on the packets in flight that is too low for the path's round trip.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Limit {
+    /// Which it is.
+    pub kind: LimitKind,
+    /// The packets that it allows.
+    pub packets: u64,
+    /// The path's round trip without load.
+    pub round_trip: f64,
+    /// The rate that those two give.
+    pub gbps: f64,
+    /// The value of that setting which would fill the path, or else the number of QPs.
+    pub needed: u64,
 }
 
 /// The flows of one table.
@@ -58,12 +96,12 @@ pub struct FlowResult {
 pub struct GroupResult {
     /// Its name.
     pub name: String,
-    /// Their rates added up: the steady ones, where they have them. If all have a count of messages
-    /// and completed it, their bytes over the time of the slowest.
+    /// Their steady rates added up, if all have one and not all have completed. Otherwise the bytes
+    /// of their own rates, over the time from the first start to the last stop or completion.
     pub gbps: f64,
-    /// That time.
+    /// That time, if all have completed a count of messages.
     pub completion_time: Option<f64>,
-    /// Jain's index over those, if there are several.
+    /// Jain's index over their rates, if there are several.
     pub fairness: Option<f64>,
 }
 
@@ -87,6 +125,8 @@ pub struct PortResult {
     pub trimmed: u64,
     /// The frames that it dropped.
     pub dropped: u64,
+    /// Those by their cause, which is the name of a [counter](crate::switch::Count).
+    pub drops: BTreeMap<&'static str, u64>,
     /// The PFC frames with which it stopped its neighbour.
     pub pauses_sent: u64,
     /// Those with which it was stopped.
@@ -99,6 +139,10 @@ pub struct PortResult {
 pub struct Totals {
     /// Frames that switches dropped.
     pub dropped: u64,
+    /// Those by their cause, which is the name of a [counter](crate::switch::Count).
+    pub drops: BTreeMap<&'static str, u64>,
+    /// In the simulator, frames that were still paused in switches when the run ended.
+    pub stranded: u64,
     /// Frames that faults lost.
     pub lost_to_faults: u64,
     /// Frames that hosts refused for their ICRC.
@@ -138,6 +182,30 @@ pub struct Totals {
     pub first_mark: Option<f64>,
     /// When one first paused.
     pub first_pause: Option<f64>,
+}
+
+/// One queue of a [`Deadlock`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct PausedQueue {
+    /// Its switch.
+    pub switch: String,
+    /// The switch that its port leads to, which pauses it.
+    pub port: String,
+    /// Its priority.
+    pub priority: usize,
+}
+
+/// Queues that PFC keeps from ever sending again, since each waits for the next.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Deadlock {
+    /// When the last of them was paused.
+    pub time: f64,
+    /// A time by which it was over, if a watchdog or a fault has broken it.
+    pub ended: Option<f64>,
+    /// The queues. The last waits for the first.
+    pub cycle: Vec<PausedQueue>,
 }
 
 /// A case's collective.
@@ -206,6 +274,8 @@ pub struct CaseResult {
     pub settle: f64,
     /// Whether every message that was posted had completed when the counters were read.
     pub drained: bool,
+    /// In the simulator, the PFC deadlock that held at the end, or else the first that there was.
+    pub deadlock: Option<Deadlock>,
     /// Its totals.
     pub totals: Totals,
     /// Its tables of flows.

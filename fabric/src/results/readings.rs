@@ -1,10 +1,10 @@
 //! From what a run has counted to its results.
 
 use xroce_nic::stat::PathReport;
-use xroce_nic::trace::fairness;
 use xroce_nic::{Counter, CounterKind, Counters, Nanos, QpType, Rate};
 
-use super::{CaseResult, FlowResult, GroupResult, PortResult, Totals};
+use super::rates::{self, Rates};
+use super::{CaseResult, FlowResult, PortResult, Totals, limits};
 use crate::Case;
 use crate::switch::{Count, Counts, Reading};
 use crate::topology::Node;
@@ -22,6 +22,8 @@ pub(crate) struct Readings {
     /// When the duration, or else the collective, was over.
     pub end: Nanos,
     pub drained: bool,
+    /// The frames that simulated switches still held at the end.
+    pub stranded: u64,
 }
 
 pub fn seconds(time: Nanos) -> f64 {
@@ -32,32 +34,27 @@ impl Readings {
     pub fn into_result(mut self, shared: &Shared<'_>) -> CaseResult {
         let case = shared.case;
         self.tallies.sort_by_key(|tally| (tally.flow, tally.receives));
-        let flows: Vec<_> = self
-            .tallies
-            .chunks_exact(2)
-            .map(|ends| flow_result((case, self.end), &ends[0], &ends[1]))
-            .collect();
-        let group = |flows: &[FlowResult]| {
-            let rates: Vec<_> =
-                flows.iter().map(|flow| flow.steady_gbps.unwrap_or(flow.gbps)).collect();
-            let slowest =
-                flows.iter().try_fold(0f64, |most, flow| Some(most.max(flow.completion_time?)));
-            let bits = flows.iter().map(|flow| 8.0 * flow.bytes as f64).sum::<f64>();
-            GroupResult {
-                name: flows[0].name.clone(),
-                gbps: slowest.map_or(rates.iter().sum(), |time| bits / time / 1e9),
-                completion_time: slowest,
-                fairness: fairness(&rates).filter(|_| rates.len() > 1),
-            }
-        };
+        let (mut flows, mut all_rates) = (Vec::new(), Vec::new());
+        for [sender, receiver] in self.tallies.as_chunks().0 {
+            let rates = Rates::new(case, self.end, sender, receiver);
+            flows.push(flow_result(case, &rates, sender, receiver));
+            all_rates.push(rates);
+        }
+        limits::find(case, &shared.reaches, &mut flows);
+        let (mut groups, mut first) = (Vec::new(), 0);
+        for table in flows.chunk_by(|one, other| one.name == other.name) {
+            groups.push(rates::group(&table[0].name, &all_rates[first..first + table.len()]));
+            first += table.len();
+        }
         CaseResult {
             name: case.name.clone(),
             seed: case.seed,
             duration: seconds(self.end),
             settle: seconds(case.settle),
             drained: self.drained,
+            deadlock: None,
             totals: self.totals(case),
-            groups: flows.chunk_by(|one, other| one.name == other.name).map(group).collect(),
+            groups,
             collective: shared.referee.as_ref().map(|referee| referee.result(&flows)),
             flows,
             probing: None,
@@ -89,11 +86,7 @@ impl Readings {
 
     fn out_of_order(&self) -> f64 {
         let sum = |counter| {
-            self.tallies
-                .iter()
-                .filter(|it| it.receives)
-                .map(|it| it.counters[2][counter])
-                .sum::<u64>()
+            self.tallies.iter().filter(|it| it.receives).map(|it| it.counters[counter]).sum::<u64>()
         };
         let amiss = [Counter::RxReordered, Counter::OutOfSequence, Counter::DropAfterGap].map(sum);
         amiss.iter().sum::<u64>() as f64 / sum(Counter::RxPackets).max(1) as f64
@@ -113,6 +106,8 @@ impl Readings {
         let hosts = &self.hosts;
         Totals {
             dropped: all[2].dropped(),
+            drops: all[2].drops().collect(),
+            stranded: self.stranded,
             lost_to_faults: sum(2, Count::FaultLost),
             bad_icrc: hosts[Counter::RxIcrcEncapsulated],
             lost_in_hosts: hosts.total(CounterKind::HostDrop) + sum(2, Count::HostDropped),
@@ -136,21 +131,22 @@ impl Readings {
     }
 
     fn ports(&self, Case { topology, .. }: &Case) -> Vec<PortResult> {
-        let bits = |(counts, _): &(Counts, u64)| {
-            8 * (counts[Count::TxBytes] + Rate::FRAME_OVERHEAD as u64 * counts[Count::TxPackets])
+        let bits = |reading: &Reading, port: usize| {
+            let (counts, _) = &reading.ports[port];
+            let overhead = Rate::FRAME_OVERHEAD as u64 * counts[Count::TxPackets];
+            (8 * (counts[Count::TxBytes] + overhead)) as f64 - reading.unsent_bits[port]
         };
         let mut results = Vec::new();
         for (index, switch) in topology.switches.iter().enumerate() {
             let [before, after, last] = self.switches.each_ref().map(|switches| &switches[index]);
             for (port, (counts, peak_queue)) in last.ports.iter().enumerate() {
-                let (jack, sent) = (
-                    (Node::Switch(index), port),
-                    bits(&after.ports[port]) - bits(&before.ports[port]),
-                );
+                let jack = (Node::Switch(index), port);
+                // What has yet to leave may be of a pause frame, which is not counted.
+                let sent = (bits(after, port) - bits(before, port)).max(0.0);
                 let result = PortResult {
                     switch: switch.name.clone(),
                     port: topology.port_name(jack),
-                    utilisation: sent as f64
+                    utilisation: sent
                         / topology.rate(jack).bps()
                         / seconds((after.time - before.time).max(1)),
                     bytes: counts[Count::TxBytes],
@@ -158,6 +154,7 @@ impl Readings {
                     marked: counts[Count::Marked],
                     trimmed: counts[Count::Trimmed],
                     dropped: counts.dropped(),
+                    drops: counts.drops().collect(),
                     pauses_sent: counts[Count::TxPause],
                     pauses_received: counts[Count::RxPause],
                 };
@@ -186,26 +183,17 @@ impl Readings {
     }
 }
 
-fn flow_result((case, end): (&Case, Nanos), sender: &Tally, receiver: &Tally) -> FlowResult {
+fn flow_result(case: &Case, rates: &Rates, sender: &Tally, receiver: &Tally) -> FlowResult {
     let flow = &case.flows[sender.flow];
-    let [at_settle, at_duration, bytes] =
-        receiver.counters.each_ref().map(|counters| counters[Counter::RxDataBytes]);
-    let both = |counter| sender.counters[2][counter] + receiver.counters[2][counter];
-    let gbps = |bytes: u64, time: Nanos| bytes as f64 * 8.0 / time.max(1) as f64;
-    let finished = sender.finished.or(receiver.finished);
-    let throughout =
-        flow.start <= case.settle && flow.stop >= end && finished.is_none_or(|time| time >= end);
+    let both = |counter| sender.counters[counter] + receiver.counters[counter];
     FlowResult {
         name: flow.group.clone(),
         from: case.topology.hosts[flow.from].name.clone(),
         to: case.topology.hosts[flow.to].name.clone(),
-        bytes,
-        gbps: finished
-            .map_or(gbps(at_duration, flow.stop.min(end).saturating_sub(flow.start)), |time| {
-                gbps(bytes, time - flow.start)
-            }),
-        steady_gbps: throughout.then(|| gbps(at_duration - at_settle, end - case.settle)),
-        completion_time: finished.map(|time| seconds(time - flow.start)),
+        bytes: receiver.bytes(),
+        gbps: rates.gbps(),
+        steady_gbps: rates.steady_gbps(),
+        completion_time: rates.completion_time(),
         marks: both(Counter::NpEcnMarkedRocePackets),
         cnps_sent: both(Counter::NpCnpSent),
         cnps_handled: both(Counter::RpCnpHandled),
@@ -221,5 +209,6 @@ fn flow_result((case, end): (&Case, Nanos), sender: &Tally, receiver: &Tally) ->
             .collect(),
         timeouts: both(Counter::LocalAckTimeoutErr),
         error: sender.error.or(receiver.error).map(|status| status.to_string()),
+        limit: None,
     }
 }

@@ -188,6 +188,7 @@ impl Case {
         };
         if table.is_sound() {
             case.check_probing(table);
+            case.check_denials(table);
         }
         case
     }
@@ -316,8 +317,10 @@ impl Case {
         let outages = all.filter(|(link, fault)| {
             matches!((link[0], fault.effect), (Member::Switch(_), Down | Flapping(_)))
         });
+        // Fewer routes would give a structured EV another uplink, perhaps one that is denied.
+        let is_static = self.nic.routing == Routing::Structured && !self.nic.denied.is_empty();
         let (mut down, mut next) = (BTreeSet::new(), NEVER);
-        for (link, fault) in outages {
+        for (link, fault) in outages.filter(|_| !is_static) {
             let late = Fault {
                 from: fault.from + self.convergence,
                 until: fault.until.saturating_add(self.convergence),

@@ -7,9 +7,10 @@ use xroce_nic::wire::UsidPath;
 use xroce_nic::{Ev, EvProfile, MAX_EVS};
 
 use super::settings::Routing;
+use super::tree::Table;
 use super::{Case, FORMAT_VERSION};
 use crate::switch::{ADJACENCY, DECAPSULATE};
-use crate::topology::Node;
+use crate::topology::{Node, link};
 
 impl Case {
     /// The uSID paths between two hosts on a plane, up to `most`.
@@ -22,6 +23,36 @@ impl Case {
             Some(if self.nic.srh { path.with_srh() } else { path })
         };
         self.topology.ways(hosts, plane, most).into_iter().filter_map(path).collect()
+    }
+
+    /// Whether the way between two hosts by these switches has a link that is denied.
+    pub(crate) fn denies(&self, hosts: [usize; 2], way: &[Node]) -> bool {
+        if self.nic.denied.is_empty() {
+            return false;
+        }
+        let nodes = [&[Node::Host(hosts[0])], way, &[Node::Host(hosts[1])]].concat();
+        nodes.array_windows().any(|[one, other]| self.nic.denied.contains(&link(*one, *other)))
+    }
+
+    /// Whether each way between two hosts on a plane is denied, for up to `most` ways.
+    fn denials(&self, hosts: [usize; 2], plane: usize, most: usize) -> Vec<bool> {
+        self.topology.ways(hosts, plane, most).iter().map(|way| self.denies(hosts, way)).collect()
+    }
+
+    /// Refuses a flow whose ways are all denied.
+    pub(super) fn check_denials(&self, table: &mut Table) {
+        let is_cut_off = |flow: &&super::Flow| {
+            let most = self.most_ways(flow.planes.len());
+            let on_plane = |plane| self.denials([flow.from, flow.to], plane, most);
+            flow.planes.clone().flat_map(on_plane).all(|denied| denied)
+        };
+        if let Some(flow) =
+            self.flows.iter().filter(|_| !self.nic.denied.is_empty()).find(is_cut_off)
+        {
+            let [from, to] = [flow.from, flow.to].map(|host| &self.topology.hosts[host].name);
+            let problem = format!("nic.deny leaves no path from {from} to {to}: deny fewer links");
+            table.require(false, &["nic"], problem);
+        }
     }
 
     /// The ways on each of this many planes that a flow may use.
@@ -47,7 +78,12 @@ impl Case {
                     self.usid_paths(hosts, plane, most).into_iter().map(Ev::srv6).collect()
                 }
             };
-            evs.into_iter().map(move |ev| ev.on_plane(index))
+            let denials =
+                if evs.is_empty() { Vec::new() } else { self.denials(hosts, plane, most) };
+            evs.into_iter().zip(denials).map(move |(mut ev, denied)| {
+                ev.denied = denied;
+                ev.on_plane(index)
+            })
         };
         EvProfile::new((0..).zip(planes).flat_map(on_plane)).ok()
     }
@@ -72,13 +108,15 @@ impl Case {
             let addresses = planes.clone().flat_map(|plane| topology.addresses(peer, plane));
             let addresses: Vec<_> = addresses.map(|prefix| prefix.address.to_string()).collect();
             for plane in planes.clone() {
-                let paths = self.usid_paths([host, peer], plane, MAX_EVS / planes.len());
-                let paths: Vec<_> = paths.iter().map(UsidPath::to_string).collect();
-                writeln!(
-                    text,
-                    "\n[[path]]\nto = {addresses:?}\nplane = {}\nusids = {paths:?}",
-                    plane + 1
-                )?;
+                let most = MAX_EVS / planes.len();
+                let paths = self.usid_paths([host, peer], plane, most).into_iter();
+                let paths = Vec::from_iter(paths.zip(self.denials([host, peer], plane, most)));
+                // The order stays, since a peer answers by the path at the same place in its list.
+                for run in paths.chunk_by(|one, other| one.1 == other.1) {
+                    let usids = Vec::from_iter(run.iter().map(|(path, _)| path.to_string()));
+                    writeln!(text, "\n[[path]]\nto = {addresses:?}\nplane = {}", plane + 1)?;
+                    writeln!(text, "usids = {usids:?}\ndenied = {}", run[0].1)?;
+                }
             }
         }
         Ok(text)

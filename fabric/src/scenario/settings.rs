@@ -286,10 +286,8 @@ pub(crate) struct Nic {
     pub congestion: Option<Congestion>,
     pub mrc: MrcConfig,
     /// Whether `[nic.mrc]` gives `mpr`.
-    #[allow(dead_code)]
     pub sets_mpr: bool,
     /// Whether `[nic.mrc]` gives `max_wimm`.
-    #[allow(dead_code)]
     pub sets_max_wimm: bool,
     pub routing: Routing,
     /// The links that no host sends over.

@@ -1,13 +1,13 @@
 //! A simulated host: the NIC's engine, its ports and its share of the traffic.
 
+use std::ops::Range;
+
 use xroce_nic::{Engine, Nanos, PortId, VerbsError};
 
 use super::lateness::Lateness;
 use super::{Network, Port};
-use crate::traffic::{Defaults, Shared, Traffic};
+use crate::traffic::{Defaults, SIMULATED_WINDOW, Shared, Traffic, Wires};
 
-/// Hardware has no window, and this is wide enough to behave like it.
-const WINDOW: u32 = 512;
 /// 262 µs, as in the specification's example.
 const MRC_TIMEOUT: u8 = 8;
 
@@ -17,6 +17,15 @@ pub(super) struct Host<'a> {
     pub traffic: Traffic<'a>,
     /// Set for a software host. Any other takes no time.
     lateness: Option<Lateness<'a>>,
+}
+
+/// Over several planes, the mean time holds the sum of their bytes to the sum of their rates.
+impl Wires for Vec<Port> {
+    fn counted_until(&self, now: Nanos, planes: Range<usize>, receives: bool) -> f64 {
+        let until = if receives { Port::received_until } else { Port::sent_until };
+        let ports = &self[planes];
+        ports.iter().map(|port| until(port, now)).sum::<f64>() / ports.len() as f64
+    }
 }
 
 impl<'a> Host<'a> {
@@ -30,15 +39,17 @@ impl<'a> Host<'a> {
         let mut ports: Vec<_> =
             (0..case.topology.shape.planes).map(|plane| Port::new(case, index, plane)).collect();
         let mut defaults = Defaults {
-            window: WINDOW,
+            window: SIMULATED_WINDOW,
             base_rtt: Some(case.topology.base_rtt()),
             mrc_timeout: MRC_TIMEOUT,
         };
         if software.is_some() {
             // As on a live host, the round trip is measured, and one peer's window is half a ring.
             defaults.base_rtt = None;
+            let window = |flow: &usize| shared.reaches[*flow].window(case, SIMULATED_WINDOW);
+            let widest = shared.flows[index].iter().map(window).max().unwrap_or(0);
             for port in &mut ports {
-                port.grow_ring(2 * case.nic.window.unwrap_or(WINDOW) as usize);
+                port.grow_ring(2 * widest as usize);
             }
         }
         let mut engine = network.engine(index);
@@ -49,7 +60,7 @@ impl<'a> Host<'a> {
 
     /// Puts a frame in the ring of a plane's port.
     pub fn deliver(&mut self, now: Nanos, plane: usize, frame: Vec<u8>) {
-        self.ports[plane].deliver(frame);
+        self.ports[plane].deliver_at(now, frame);
         if let Some(lateness) = &mut self.lateness {
             lateness.frame_arrived(now);
         }
@@ -59,7 +70,7 @@ impl<'a> Host<'a> {
     pub fn step(&mut self, now: Nanos) -> Result<Nanos, VerbsError> {
         if let Some(end) = self.lateness.as_mut().and_then(|it| it.stalled_until(now)) {
             // The run's measurements are still taken on time.
-            self.traffic.step((now, now), &mut self.engine)?;
+            self.traffic.step((now, now), &mut self.engine, &self.ports)?;
             return Ok(end.min(self.traffic.deadline()));
         }
         for (id, port) in (0..).map(PortId).zip(&mut self.ports) {
@@ -69,10 +80,10 @@ impl<'a> Host<'a> {
         if next_batch.is_none() {
             self.receive(now);
         }
-        self.traffic.step((now, now), &mut self.engine)?;
+        self.traffic.step((now, now), &mut self.engine, &self.ports)?;
         self.engine.transmit(now, &mut self.ports);
         // A timeout may have failed some work.
-        self.traffic.step((now, now), &mut self.engine)?;
+        self.traffic.step((now, now), &mut self.engine, &self.ports)?;
         let own = self.engine.deadline(now, &self.ports).min(self.traffic.deadline());
         Ok(match next_batch {
             Some(due) => self.ports.iter().map(Port::next_change).fold(own.min(due), Nanos::min),

@@ -1,6 +1,7 @@
 //! Runs a case in virtual time: the NIC's own engine, real frames, and the switch model.
 
 mod agenda;
+mod deadlock;
 mod host;
 mod lateness;
 mod network;
@@ -22,6 +23,7 @@ use crate::switch::Headers;
 use crate::topology::{Link as Ends, Node, link};
 use crate::traffic::{Shared, Way};
 use crate::{Case, scenario};
+use deadlock::Detector;
 use host::Host;
 use timeline::Sampler;
 
@@ -44,8 +46,22 @@ pub enum SimError {
     Verbs(#[from] VerbsError),
 }
 
-/// What takes a frame, and the time at which it has arrived.
-type Tap<'a> = &'a mut dyn FnMut(Nanos, &[u8]);
+/// A frame that has crossed a link.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Crossing<'a> {
+    /// When its last bit arrived.
+    pub time: Nanos,
+    /// The host or switch that sent it over the link.
+    pub from: &'a str,
+    /// The one at which it has arrived.
+    pub to: &'a str,
+    /// Its bytes, without the FCS.
+    pub frame: &'a [u8],
+}
+
+/// What takes the frames of a capture.
+type Tap<'a> = &'a mut dyn FnMut(Crossing<'_>);
 
 /// What to record of a run, beside its results.
 #[derive(Default)]
@@ -111,11 +127,13 @@ impl<'a, 'w> Sim<'a, 'w> {
 
     /// Takes the next event, if there is one by `limit`, and returns its time.
     fn step(&mut self, limit: Nanos) -> Result<Option<Nanos>, VerbsError> {
-        let event = self.network.step_watching(limit, |now, jack, frame| {
-            if let Some((links, tap)) = &mut self.watch.capture
-                && links.contains(&link(jack.0, self.case.topology.peer(jack).0))
-            {
-                tap(now, frame);
+        let event = self.network.step_watching(limit, |time, jack, frame| {
+            let Some((links, tap)) = &mut self.watch.capture else { return };
+            let topology = &self.case.topology;
+            let (sender, receiver) = (topology.peer(jack).0, jack.0);
+            if links.contains(&link(sender, receiver)) {
+                let [from, to] = [sender, receiver].map(|node| &*topology.member(node).name);
+                tap(Crossing { time, from, to, frame });
             }
         });
         let Some((now, turn)) = event else { return Ok(None) };
@@ -159,6 +177,7 @@ impl<'a, 'w> Sim<'a, 'w> {
         self.busy_hosts == 0
             && self.network.in_flight == 0
             && self.hosts.iter().flat_map(|host| &host.ports).all(Port::is_empty)
+            && self.network.switches.iter().all(|switch| switch.waiting_frames() == 0)
     }
 
     /// How far it is at `now`, from 0 to 1.
@@ -200,8 +219,10 @@ fn simulate(
     watch: Watch<'_>,
     observe: &mut dyn FnMut(f64) -> bool,
 ) -> Result<CaseResult, SimError> {
-    let (shared, mut sampler) =
-        (Shared::new(case, watch.interval), Sampler::new(case, watch.timeline));
+    let shared = Shared::new(case, watch.interval, false);
+    let mut sampler = Sampler::new(case, watch.timeline);
+    let mut detector = Detector::new(case);
+    let drain = DRAIN + shared.time_to_empty_paths();
     let (mut sim, mut readings) =
         (Sim::new(&shared, watch)?, Readings { end: case.duration, ..Readings::default() });
     let (mut events, mut now, mut probing) = (0u64, 0, None);
@@ -210,7 +231,7 @@ fn simulate(
             let result = probing.insert(probing::run(&mut sim, interval, observe)?);
             readings.end = result.probes * interval;
         }
-        let limit = |readings: &Readings| [case.settle, readings.end, readings.end + DRAIN][moment];
+        let limit = |readings: &Readings| [case.settle, readings.end, readings.end + drain][moment];
         while !(moment == 2 && sim.is_quiet())
             && let Some(time) = sim.step(limit(&readings))?
         {
@@ -220,6 +241,9 @@ fn simulate(
             }
             if now >= sampler.due && now <= readings.end {
                 sampler.sample(now, &sim);
+            }
+            if now >= detector.due {
+                detector.look(now, &sim.network.switches);
             }
             if events.is_multiple_of(REPORT_EVERY) && !observe(sim.fraction(now)) {
                 return Err(SimError::Interrupted);
@@ -233,6 +257,8 @@ fn simulate(
             sim.network.switches.iter().map(|switch| switch.reading(now)).collect();
     }
     readings.drained = sim.busy_hosts == 0;
+    let deadlock = detector.finish(now, &sim.network.switches);
+    readings.stranded = sim.network.switches.iter().map(|it| it.waiting_frames() as u64).sum();
     drop(sim.network);
     for mut host in sim.hosts {
         readings.hosts += &host.engine.counters();
@@ -241,5 +267,10 @@ fn simulate(
         readings.tallies.extend(tallies);
         readings.traces.push(trace);
     }
-    Ok(CaseResult { probing, timeline: sampler.finish(), ..readings.into_result(&shared) })
+    Ok(CaseResult {
+        probing,
+        deadlock,
+        timeline: sampler.finish(),
+        ..readings.into_result(&shared)
+    })
 }

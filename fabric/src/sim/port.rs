@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use xroce_nic::link::{Fill, Link};
 use xroce_nic::wire::{Frame, FrameMut, MAX_FRAME};
-use xroce_nic::{Counter, Counters, NEVER, Nanos, Pacer, Priorities};
+use xroce_nic::{Counter, Counters, Mtu, NEVER, Nanos, Pacer, Priorities, Rate};
 
 use crate::Case;
 use crate::cable::{Arrival, Cable, CableSpec};
@@ -19,7 +19,13 @@ pub struct Port {
     pub(super) jack: Jack,
     pub(super) cable: Cable,
     now: Nanos,
-    ring: VecDeque<Vec<u8>>,
+    /// Each frame with when it arrived.
+    ring: VecDeque<(Nanos, Vec<u8>)>,
+    /// The nanoseconds that a byte takes on its link, and those of the longest frame.
+    byte_time: f64,
+    frame_time: f64,
+    /// When the frames that its host has taken had arrived, and no faster than the link's rate.
+    taken_until: f64,
     capacity: usize,
     /// Holds a slow host to its receive rate.
     intake: Option<Pacer>,
@@ -39,11 +45,16 @@ impl Port {
             seed: case.seed_of(plane as u8, host),
         });
         cable.start_schedule(0);
+        let byte_time = 8e9 / topology.rate(jack).bps();
+        let longest_frame = MAX_FRAME - Mtu::MAX.bytes() + topology.shape.mtu.bytes();
         Self {
             jack,
             cable,
             now: 0,
             ring: VecDeque::new(),
+            byte_time,
+            frame_time: byte_time * (longest_frame + Rate::FRAME_OVERHEAD) as f64,
+            taken_until: 0.0,
             capacity: RING,
             intake: case.nic.receive_rate.map(|rate| Pacer::new(rate, 1)),
             overflowed: 0,
@@ -65,11 +76,32 @@ impl Port {
 
     /// Puts a frame in its ring, if there is room.
     pub fn deliver(&mut self, frame: Vec<u8>) {
+        self.deliver_at(self.now, frame);
+    }
+
+    /// Like [`deliver`](Self::deliver), for a frame that arrives at `now`.
+    pub(super) fn deliver_at(&mut self, now: Nanos, frame: Vec<u8>) {
         if self.ring.len() < self.capacity {
-            self.ring.push_back(frame);
+            self.ring.push_back((now, frame));
         } else {
             self.overflowed += 1;
         }
+    }
+
+    /// A time by which the frames that its host has taken had arrived whole, and at which no other
+    /// had begun to. Between two such times no more arrives than the link carries, however short
+    /// the span is. For a host that is slower than its link, this goes by when it takes them.
+    pub(super) fn received_until(&self, now: Nanos) -> f64 {
+        if let Some(intake) = self.intake.as_ref().filter(|it| it.rate() < self.cable.rate) {
+            return now.max(intake.ready_at()) as f64;
+        }
+        let next_arrival = self.ring.front().map_or(now, |(time, _)| *time);
+        self.taken_until.max(next_arrival as f64 - self.frame_time)
+    }
+
+    /// The time by which the frames that its host has sent have left whole, from `now` on.
+    pub(super) fn sent_until(&self, now: Nanos) -> f64 {
+        now.max(self.cable.ready_at()) as f64
     }
 
     /// Whether its host can take a frame now.
@@ -96,7 +128,9 @@ impl Port {
 impl Link for Port {
     fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
         let ready = max > 0 && self.has_frame();
-        let Some(frame) = self.ring.pop_front_if(|_| ready) else { return 0 };
+        let Some((arrival, frame)) = self.ring.pop_front_if(|_| ready) else { return 0 };
+        let wire_time = self.byte_time * (frame.len() + Rate::FRAME_OVERHEAD) as f64;
+        self.taken_until = (self.taken_until + wire_time).max(arrival as f64);
         self.intake.iter_mut().for_each(|pacer| pacer.charge(self.now, frame.len()));
         take(Frame::from(&frame[..]));
         1

@@ -1,28 +1,42 @@
 //! Samples a run's rates and queues. Its length is not known beforehand, so whenever the samples
 //! are too many, every other one goes.
 
+use std::collections::HashMap;
+use std::ops::Range;
+
 use xroce_nic::{NEVER, Nanos};
 
 use super::Sim;
 use crate::Case;
-use crate::results::{Series, Timeline, seconds};
+use crate::results::{Series, Timeline, gbps, seconds};
 use crate::topology::Node;
+use crate::traffic::Wires;
 
 const MAX_SAMPLES: usize = 200;
 const QUEUES: usize = 4;
 
+/// The flows of one table that reach one host, and the planes that they use.
+struct Meter {
+    table: usize,
+    host: usize,
+    planes: Range<usize>,
+}
+
 struct Sample {
     time: Nanos,
-    /// The bytes so far of each table of flows.
+    /// Each meter's bytes so far, and the time up to which they are counted.
     delivered: Vec<u64>,
+    counted_until: Vec<f64>,
     /// The bytes that wait at each port.
     backlogs: Vec<u32>,
 }
 
 pub struct Sampler<'a> {
     case: &'a Case,
-    /// Each table's first flow.
-    tables: Vec<usize>,
+    /// Each table's name.
+    tables: Vec<&'a str>,
+    meters: Vec<Meter>,
+    meter_of_flow: Vec<usize>,
     samples: Vec<Sample>,
     interval: Nanos,
     pub due: Nanos,
@@ -30,28 +44,51 @@ pub struct Sampler<'a> {
 
 impl<'a> Sampler<'a> {
     pub fn new(case: &'a Case, is_wanted: bool) -> Self {
-        let starts =
-            |index: &usize| *index == 0 || case.flows[index - 1].group != case.flows[*index].group;
-        let (tables, interval) =
-            ((0..case.flows.len()).filter(starts).collect(), case.topology.base_rtt() / 2);
-        Self { case, tables, samples: Vec::new(), interval, due: if is_wanted { 0 } else { NEVER } }
+        let mut this = Self {
+            case,
+            tables: Vec::new(),
+            meters: Vec::new(),
+            meter_of_flow: Vec::new(),
+            samples: Vec::new(),
+            interval: (case.topology.base_rtt() / 2).max(1),
+            due: if is_wanted { 0 } else { NEVER },
+        };
+        let mut numbers = HashMap::new();
+        for flow in case.flows.iter().filter(|_| is_wanted) {
+            if this.tables.last() != Some(&&*flow.group) {
+                this.tables.push(&flow.group);
+            }
+            let table = this.tables.len() - 1;
+            let number = *numbers.entry((table, flow.to)).or_insert(this.meters.len());
+            if let Some(Meter { planes, .. }) = this.meters.get_mut(number) {
+                *planes = planes.start.min(flow.planes.start)..planes.end.max(flow.planes.end);
+            } else {
+                this.meters.push(Meter { table, host: flow.to, planes: flow.planes.clone() });
+            }
+            this.meter_of_flow.push(number);
+        }
+        this
     }
 
     pub fn sample(&mut self, now: Nanos, sim: &Sim<'_, '_>) {
         self.due = now + self.interval;
-        let mut delivered = vec![0; self.tables.len()];
+        let mut delivered = vec![0; self.meters.len()];
         for (flow, bytes) in sim.hosts.iter().flat_map(|host| host.traffic.delivered(&host.engine))
         {
-            delivered[self.tables.partition_point(|first| *first <= flow) - 1] += bytes;
+            delivered[self.meter_of_flow[flow]] += bytes;
         }
         let is_idle = sim.busy_hosts == 0 && self.case.collective.is_none();
         if is_idle && self.samples.last().is_some_and(|last| last.delivered == delivered) {
             return;
         }
+        let counted_until = |Meter { host, planes, .. }: &Meter| {
+            sim.hosts[*host].ports.counted_until(now, planes.clone(), true)
+        };
         let backlogs = sim.network.switches.iter().flat_map(|switch| switch.backlogs());
         self.samples.push(Sample {
             time: now,
             delivered,
+            counted_until: self.meters.iter().map(counted_until).collect(),
             backlogs: backlogs.map(|bytes| bytes as u32).collect(),
         });
         if self.samples.len() > MAX_SAMPLES {
@@ -60,21 +97,28 @@ impl<'a> Sampler<'a> {
         }
     }
 
+    /// Each table's rate between each two samples.
+    fn rates(&self) -> Vec<Series> {
+        let series = |name: &&str| Series { name: name.to_string(), points: Vec::new() };
+        let mut all = Vec::from_iter(self.tables.iter().map(series));
+        for [before, after] in self.samples.array_windows() {
+            let mut rates = vec![0.0; all.len()];
+            for (nth, meter) in self.meters.iter().enumerate() {
+                let time = after.counted_until[nth] - before.counted_until[nth];
+                rates[meter.table] += gbps(after.delivered[nth] - before.delivered[nth], time);
+            }
+            for (series, rate) in all.iter_mut().zip(rates) {
+                series.points.push((seconds(after.time), rate));
+            }
+        }
+        all
+    }
+
     pub fn finish(self) -> Timeline {
-        let (Case { topology, flows, .. }, samples) = (self.case, &self.samples);
+        let (topology, samples) = (&self.case.topology, &self.samples);
         if samples.is_empty() {
             return Timeline::default();
         }
-        let gbps = |(table, first): (usize, &usize)| {
-            let rate = |[before, after]: &[Sample; 2]| {
-                let bits = 8 * (after.delivered[table] - before.delivered[table]);
-                (seconds(after.time), bits as f64 / (after.time - before.time) as f64)
-            };
-            Series {
-                name: flows[*first].group.clone(),
-                points: samples.array_windows().map(rate).collect(),
-            }
-        };
         let jacks = topology.switches.iter().enumerate().flat_map(|(index, switch)| {
             (0..switch.peers.len()).map(move |port| (Node::Switch(index), port))
         });
@@ -86,9 +130,6 @@ impl<'a> Sampler<'a> {
             name: format!("{} to {}", topology.member(jack.0).name, topology.port_name(jack)),
             points: samples.iter().map(|it| (seconds(it.time), it.backlogs[port].into())).collect(),
         };
-        Timeline {
-            gbps: self.tables.iter().enumerate().map(gbps).collect(),
-            queues: ports.into_iter().take(QUEUES).map(queue).collect(),
-        }
+        Timeline { gbps: self.rates(), queues: ports.into_iter().take(QUEUES).map(queue).collect() }
     }
 }

@@ -12,6 +12,16 @@ use super::policy::{FRAME, Pfc, SwitchSpec};
 struct Group {
     shared: u64,
     headroom: u64,
+    /// What has come from a scheduled fabric's resequencer past XOFF, and keeps its room there.
+    resequenced: u64,
+}
+
+impl Group {
+    /// Its bytes beside the shared buffer. It is paused while it has any.
+    #[inline]
+    fn excess(&self) -> u64 {
+        self.headroom + self.resequenced
+    }
 }
 
 #[derive(Debug)]
@@ -88,35 +98,64 @@ impl Buffer {
         admitted
     }
 
+    /// What a priority of an ingress port holds in all.
+    pub fn bytes_of(&self, port: usize, priority: usize) -> u64 {
+        let group = &self.ports[port].groups[priority];
+        group.shared + group.excess()
+    }
+
+    /// Takes shared room for a lossless frame, unless that would pass XOFF.
+    #[inline]
+    fn admit_shared(&mut self, port: usize, priority: usize, len: u64) -> bool {
+        let (xoff, group) = (self.xoff(port), &mut self.ports[port].groups[priority]);
+        let fits =
+            group.excess() == 0 && group.shared + len <= xoff && self.used + len <= self.size;
+        if fits {
+            group.shared += len;
+            self.used += len;
+        }
+        fits
+    }
+
     /// Makes room for a lossless frame, unless the headroom is used up.
     #[inline]
     pub fn admit_lossless(&mut self, (port, priority): (usize, usize), len: u64) -> bool {
-        let (xoff, ingress) = (self.xoff(port), &mut self.ports[port]);
-        let group = &mut ingress.groups[priority];
-        if group.headroom == 0 && group.shared + len <= xoff && self.used + len <= self.size {
-            group.shared += len;
-            self.used += len;
+        if self.admit_shared(port, priority, len) {
             return true;
         }
+        let ingress = &mut self.ports[port];
+        let group = &mut ingress.groups[priority];
         let admitted = group.headroom + len <= ingress.headroom;
         group.headroom += if admitted { len } else { 0 };
         // Only a frame's leaving ends a pause.
-        ingress.held.set(priority, group.shared + group.headroom > 0);
+        ingress.held.set(priority, group.shared + group.excess() > 0);
         admitted
     }
 
-    /// Frees a frame's room. Headroom is freed first.
+    /// Takes a lossless frame that has waited for an earlier one. Such frames come on all at once,
+    /// and no pause can stop them, so they must leave the headroom to those on the cable.
+    pub fn admit_resequenced(&mut self, port: usize, priority: usize, len: u64) {
+        if !self.admit_shared(port, priority, len) {
+            self.ports[port].groups[priority].resequenced += len;
+            self.ports[port].held.set(priority, true);
+        }
+    }
+
+    /// Frees a frame's room. Headroom is freed first, and shared room last.
     #[inline]
     pub fn release(&mut self, lossless: Option<(usize, usize)>, len: u64) {
         let Some((port, priority)) = lossless else { return self.used -= len };
         let mut group = self.ports[port].groups[priority];
-        let shared = len - len.min(group.headroom);
-        group.headroom -= len - shared;
+        let headroom = len.min(group.headroom);
+        let resequenced = (len - headroom).min(group.resequenced);
+        let shared = len - headroom - resequenced;
+        group.headroom -= headroom;
+        group.resequenced -= resequenced;
         group.shared -= shared;
         self.used -= shared;
         let xon = self.pfc(port).xon.unwrap_or_else(|| self.xoff(port).saturating_sub(2 * FRAME));
         self.ports[port].groups[priority] = group;
-        if group.headroom == 0 && group.shared <= xon {
+        if group.excess() == 0 && group.shared <= xon {
             self.ports[port].held.set(priority, false);
         }
     }

@@ -68,13 +68,15 @@ impl Counts {
         Self(std::array::from_fn(|index| self.0[index] + other.0[index]))
     }
 
+    /// Its drops, by the name of each counter that has any.
+    pub fn drops(&self) -> impl Iterator<Item = (&'static str, u64)> + '_ {
+        let all = Count::ALL.iter().map(|count| (count.name(), self[*count]));
+        all.filter(|(name, drops)| *drops > 0 && name.starts_with("drop_"))
+    }
+
     /// Its drops of all kinds.
     pub fn dropped(&self) -> u64 {
-        Count::ALL
-            .iter()
-            .filter(|count| count.name().starts_with("drop_"))
-            .map(|count| self[*count])
-            .sum()
+        self.drops().map(|(_, drops)| drops).sum()
     }
 
     pub fn named(&self) -> impl Iterator<Item = (&'static str, Option<u64>)> {

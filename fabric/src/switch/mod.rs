@@ -17,6 +17,7 @@ mod queueing;
 mod routes;
 mod scheduled;
 mod srv6;
+mod stalls;
 mod status;
 
 use foldhash::HashMap;
@@ -56,6 +57,14 @@ struct Origin {
     /// `None` for the switch's own frames.
     port: Option<usize>,
     priority: usize,
+    /// Whether it has waited in the switch for an earlier frame of a scheduled fabric.
+    was_resequenced: bool,
+}
+
+impl Origin {
+    fn new(port: Option<usize>, priority: usize) -> Self {
+        Self { port, priority, was_resequenced: false }
+    }
 }
 
 /// A switch.
@@ -189,7 +198,7 @@ impl Switch {
             port.follow_lldp();
             return self.woken.push(index);
         }
-        let origin = Origin { port: Some(index), priority: port.qos.map.priority(headers.class()) };
+        let origin = Origin::new(Some(index), port.qos.map.priority(headers.class()));
         self.has_seen_csig |= headers.csig.is_some();
         self.usual_priority = if frame.len() > 256 { origin.priority } else { self.usual_priority };
         port.count(origin.priority, Count::RxPackets, 1);
@@ -213,7 +222,7 @@ impl Switch {
     /// Sends a frame of the switch's own.
     fn originate(&mut self, now: Nanos, frame: Vec<u8>) {
         let Some(headers) = Headers::parse(&frame) else { return };
-        let origin = Origin { port: None, priority: self.policy.qos.map.priority(headers.class()) };
+        let origin = Origin::new(None, self.policy.qos.map.priority(headers.class()));
         self.forward(now, origin, &headers, frame);
     }
 

@@ -34,6 +34,19 @@ pub struct Queue {
     last_pause: Nanos,
 }
 
+impl Queue {
+    pub fn frames(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// The bytes of its lossless frames that count against a priority of an ingress port.
+    pub fn bytes_from(&self, port: usize, priority: usize) -> u64 {
+        let group = Some((port as u16, priority as u8));
+        let entries = self.entries.iter().filter(|entry| entry.lossless == group);
+        entries.map(|entry| entry.frame.len() as u64).sum()
+    }
+}
+
 /// How busy a port has been lately.
 #[derive(Debug)]
 pub struct Load {
@@ -285,6 +298,16 @@ impl Port {
     #[inline]
     fn ready(&self) -> Priorities {
         self.occupied & (!self.paused.paused() | self.storms)
+    }
+
+    /// The queues that have frames, and may not send them for a pause.
+    pub fn stalled(&self) -> Priorities {
+        self.occupied & !self.ready()
+    }
+
+    /// When the pause of such a queue began.
+    pub fn stalled_since(&self, priority: usize) -> Option<Nanos> {
+        self.paused.since(priority).filter(|_| self.stalled().has(priority))
     }
 
     /// Takes the frame whose turn it is, with its priority.

@@ -54,7 +54,10 @@ impl Switch {
 
     /// The ingress port and priority that a frame counts against, if it is lossless.
     #[inline]
-    pub(super) fn lossless_group(&self, Origin { port, priority }: Origin) -> Option<(u16, u8)> {
+    pub(super) fn lossless_group(
+        &self,
+        Origin { port, priority, .. }: Origin,
+    ) -> Option<(u16, u8)> {
         port.filter(|port| self.ports[*port].qos.pfc.has(priority))
             .map(|port| (port as u16, priority as u8))
     }
@@ -69,7 +72,12 @@ impl Switch {
     ) -> bool {
         let (admitted, port, reason) = match self.lossless_group(origin) {
             Some((port, _)) => {
-                let admitted = self.buffer.admit_lossless((port.into(), origin.priority), len);
+                let admitted = if origin.was_resequenced {
+                    self.buffer.admit_resequenced(port.into(), origin.priority, len);
+                    true
+                } else {
+                    self.buffer.admit_lossless((port.into(), origin.priority), len)
+                };
                 self.follow_buffer(port.into());
                 (admitted, port.into(), Count::DropHeadroom)
             }

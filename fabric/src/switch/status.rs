@@ -7,7 +7,7 @@ use xroce_nic::stat::{Part, Snapshot};
 
 use super::Switch;
 use super::counters::{Count, Counts};
-use super::port::Port;
+use super::port::{Port, Queue};
 
 /// What a run's results need of a switch at one moment.
 #[derive(Clone, Debug)]
@@ -15,6 +15,8 @@ pub(crate) struct Reading {
     pub time: Nanos,
     /// Each port's counts, and the most bytes that one of its queues has held.
     pub ports: Vec<(Counts, u64)>,
+    /// Each port's bits that are counted as sent and have yet to leave. A live switch gives none.
+    pub unsent_bits: Vec<f64>,
     /// In seconds from the start of its schedule.
     pub first_mark: Option<f64>,
     pub first_pause: Option<f64>,
@@ -30,6 +32,7 @@ impl From<Snapshot> for Reading {
         Self {
             time: (snapshot.uptime * 1e9) as Nanos,
             ports: snapshot.ports.iter().map(port).collect(),
+            unsent_bits: vec![0.0; snapshot.ports.len()],
             first_mark: snapshot.device.gauges.get("first_mark_seconds").copied(),
             first_pause: snapshot.device.gauges.get("first_pause_seconds").copied(),
         }
@@ -47,12 +50,23 @@ impl Switch {
             let counts = (0..8).fold(Counts::default(), |sum, at| sum.plus(&port.counts(now, at)));
             (counts, port.queues.iter().map(|queue| queue.peak).fold(0, u64::max))
         };
+        let unsent_bits = |Port { cable, .. }: &Port| {
+            cable.ready_at().saturating_sub(now) as f64 * cable.present_rate().bps() / 1e9
+        };
         Reading {
             time: now,
             ports: self.ports.iter().map(port).collect(),
+            unsent_bits: self.ports.iter().map(unsent_bits).collect(),
             first_mark: self.seconds(self.first_mark),
             first_pause: self.seconds(self.first_pause),
         }
+    }
+
+    /// The frames that it has taken, and has neither sent nor dropped.
+    pub(crate) fn waiting_frames(&self) -> usize {
+        let queues = self.ports.iter().flat_map(|port| &port.queues);
+        let scheduled = self.scheduler.as_ref().map_or(0, |scheduler| scheduler.waiting_frames());
+        queues.map(Queue::frames).sum::<usize>() + scheduled
     }
 
     /// The bytes that wait at each port.

@@ -13,6 +13,10 @@ use super::{End, Traffic};
 use crate::random::mix;
 use crate::scenario::{Flow, Verb};
 
+/// What an ACK timeout's exponent multiplies.
+const RC_TIMEOUT_UNIT: Nanos = 4096;
+const MRC_TIMEOUT_UNIT: Nanos = 1024;
+
 /// A way that an end needs to its peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Way {
@@ -56,12 +60,10 @@ impl Traffic<'_> {
                 let [source, destination] = hosts.map(|host| {
                     case.topology.addresses(host, plane)[usize::from(case.nic.ipv6)].address
                 });
-                Way {
-                    plane,
-                    source,
-                    destination,
-                    route: profile.as_ref().and_then(|profile| profile.route_back(index, 0)),
-                }
+                // Every packet gets its own EV's route. This one only has to lead to the first hop.
+                let evs = profile.iter().flat_map(EvProfile::evs).filter(|ev| ev.plane == index);
+                let route = evs.min_by_key(|ev| ev.denied).and_then(|ev| ev.route);
+                Way { plane, source, destination, route }
             })
         };
         self.ends.iter().flat_map(|end| of_flow(&case.flows[end.tally.flow])).collect()
@@ -77,6 +79,7 @@ impl Traffic<'_> {
     ) -> Result<(), VerbsError> {
         let (case, nic, qp) = (self.case, &self.case.nic, end.qps[nth]);
         let (flow, receives) = (&case.flows[end.tally.flow], end.tally.receives);
+        let reach = &self.shared.reaches[end.tally.flow];
         // Both ends draw the same entropy and PSNs from the seed.
         let random = mix(case.seed_of(b'f', end.tally.flow), nth as u64);
         let psn = |receives: bool| Psn::new(mix(random, receives.into()) as u32);
@@ -92,14 +95,20 @@ impl Traffic<'_> {
         let (mut path, mut send) = (dress(&planes[0]), SendParams::new(psn(receives)));
         if flow.qp_type == QpType::Mrc {
             let mut params = MrcParams::default();
-            (params.config, params.profile) = (nic.mrc, profile.cloned());
-            params.config.base_rtt = nic.mrc.base_rtt.or(self.defaults.base_rtt);
+            let immediates =
+                if flow.verb == Verb::Collective { self.shared.collective_depth } else { 0 };
+            let base_rtt = self.defaults.base_rtt.map(|rtt| rtt + reach.lasting_delay);
+            params.config = reach.mrc(case, flow, immediates);
+            params.config.base_rtt = nic.mrc.base_rtt.or(base_rtt);
+            params.profile = profile.cloned();
             params.more_planes = planes[1..].iter().map(dress).collect();
             engine.set_mrc(qp, params)?;
-            send.timeout = self.defaults.mrc_timeout;
-        } else if let Some(evs) = profile.map(EvProfile::evs) {
-            // RC QPs are pinned to the paths in turn.
-            path = evs[(end.tally.flow * flow.qps + nth) % evs.len()].steer(&path);
+            send.timeout = reach.timeout(self.defaults.mrc_timeout, MRC_TIMEOUT_UNIT);
+        } else {
+            send.timeout = reach.timeout(send.timeout, RC_TIMEOUT_UNIT);
+            if let Some(profile) = profile {
+                path = profile.in_turn(end.tally.flow * flow.qps + nth).steer(&path);
+            }
         }
         let mut receive = ReceiveParams::new(
             case.topology.shape.mtu,
@@ -109,8 +118,10 @@ impl Traffic<'_> {
             traffic_class: dscp << 2 | flow.class.traffic_class & 3,
             pcp: None,
         });
-        (receive.max_dest_rd_atomic, send.max_rd_atomic) = (64, 64);
-        (send.window, send.timeout) = (self.defaults.window, nic.timeout.unwrap_or(send.timeout));
+        receive.max_dest_rd_atomic = reach.reads(flow);
+        send.max_rd_atomic = reach.reads(flow);
+        send.window = reach.window(case, self.defaults.window);
+        send.timeout = nic.timeout.unwrap_or(send.timeout);
         engine.modify_qp(qp, Transition::Init { access: Access::all(), qkey: 0 })?;
         engine.modify_qp(qp, Transition::ReadyToReceive(receive))?;
         // An end that only answers needs no requester, which on MRC is most of a QP.
@@ -170,7 +181,9 @@ impl Traffic<'_> {
             let (evs, ways) = (profile.evs(), profile.evs().len() / flow.planes.len());
             for (nth, qp) in qps.iter().enumerate() {
                 let is_chosen = |ev: &usize| {
-                    usize::from(plan[tally.flow][ev / ways * flow.qps + nth]) == ev % ways
+                    let way = usize::from(plan[tally.flow][ev / ways * flow.qps + nth]);
+                    // The plan has a way even on a plane whose ways are all denied.
+                    way == ev % ways && !evs[*ev].denied
                 };
                 let (chosen, others): (Vec<_>, Vec<_>) = (0..evs.len()).partition(is_chosen);
                 if flow.qp_type != QpType::Mrc {

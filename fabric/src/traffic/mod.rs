@@ -2,32 +2,34 @@
 //! same.
 
 mod connect;
+mod measure;
+mod memory;
+mod reach;
 mod referee;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use xroce_nic::trace::Trace;
-use xroce_nic::{
-    Access, Counter, Counters, CqId, Data, Engine, EvStatus, NEVER, Nanos, Operation, PortId,
-};
+use xroce_nic::{Access, CqId, Data, Engine, NEVER, Nanos, Operation};
 use xroce_nic::{QpConfig, Qpn, Region, SendRequest, Status, Transition, VerbsError};
 
 pub use connect::Way;
+pub use measure::{Delivered, Tally, Wires};
+pub use reach::{MAX_MPR, MPR_UNIT, Reach, longest_added_delay, window_key};
 pub use referee::Referee;
 
-use crate::collective::Rank;
+use crate::collective::{Job, Rank};
 use crate::planner::Placement;
-use crate::results::FLOWS_WITH_PATHS;
 use crate::scenario::{Case, Flow, Verb};
 
+/// Hardware has no window, and on a short path this is wide enough to behave like it.
+pub const SIMULATED_WINDOW: u32 = 512;
 const RECEIVES: usize = 64;
-/// Enough for short messages to fill a link.
-const MAX_DEPTH: usize = 256;
 
 /// What differs between virtual time and real time.
 #[derive(Clone, Copy, Debug)]
 pub struct Defaults {
-    /// The packets in flight to a peer.
+    /// The packets in flight to a peer, on a short path.
     pub window: u32,
     /// The base round trip, unless it is to be measured.
     pub base_rtt: Option<Nanos>,
@@ -40,41 +42,52 @@ pub struct Shared<'a> {
     pub case: &'a Case,
     /// The indexes of the flows that each host takes part in.
     pub flows: Vec<Vec<usize>>,
+    /// Each flow's path.
+    pub reaches: Vec<Reach>,
     pub referee: Option<Referee<'a>>,
+    /// The WRITEs that each QP of the collective may have outstanding.
+    collective_depth: usize,
     placement: Placement,
     /// The time between a trace's rows, if there is one.
     interval: Option<Nanos>,
 }
 
+/// The depth with which a case's collective fills its longest path, or 0 if it has none.
+fn collective_depth(case: &Case, reaches: &[Reach]) -> usize {
+    let own = reaches.iter().zip(&case.flows).filter(|(_, flow)| flow.verb == Verb::Collective);
+    let packets = own.map(|(reach, _)| u64::from(reach.cover)).max().unwrap_or(0);
+    let bytes = packets * case.topology.shape.mtu.bytes() as u64;
+    case.collective.as_ref().map_or(0, |collective| collective.job.depth_for(bytes))
+}
+
 impl<'a> Shared<'a> {
-    pub fn new(case: &'a Case, interval: Option<Nanos>) -> Self {
+    pub fn new(case: &'a Case, interval: Option<Nanos>, is_live: bool) -> Self {
         let mut flows = vec![Vec::new(); case.topology.hosts.len()];
         for (index, flow) in case.flows.iter().enumerate() {
             [flow.from, flow.to].into_iter().for_each(|host| flows[host].push(index));
         }
-        Self { case, flows, referee: Referee::new(case), placement: Placement::new(case), interval }
+        let reaches = Reach::of_flows(case, is_live);
+        Self {
+            case,
+            flows,
+            collective_depth: collective_depth(case, &reaches),
+            reaches,
+            referee: Referee::new(case),
+            placement: Placement::new(case),
+            interval,
+        }
+    }
+
+    /// How much longer the last messages may take for the length of their paths.
+    pub fn time_to_empty_paths(&self) -> Nanos {
+        const ROUND_TRIPS: Nanos = 16;
+        ROUND_TRIPS * self.reaches.iter().map(|it| it.longest_round_trip).max().unwrap_or(0)
     }
 
     /// Whether its collective has ended, and with that the run.
     pub fn is_over(&self) -> bool {
         self.referee.as_ref().is_some_and(Referee::is_over)
     }
-}
-
-/// What one end of a flow has counted, over its QPs.
-#[derive(Clone, Debug, Default)]
-pub struct Tally {
-    pub flow: usize,
-    /// Whether the data comes to this end.
-    pub receives: bool,
-    /// When the steady state began, when the duration was over, and after the last message.
-    pub counters: [Counters; 3],
-    /// When its last message completed, if it has a count of them.
-    pub finished: Option<Nanos>,
-    pub error: Option<Status>,
-    /// On MRC, its first QP's EVs at the end, and the deepest reordering over all.
-    pub evs: Vec<EvStatus>,
-    pub reorder_depth: u64,
 }
 
 #[derive(Debug)]
@@ -84,9 +97,19 @@ struct End {
     /// Set if it posts the requests.
     operation: Option<Operation>,
     /// The QPs with room for a request, once for each.
-    free: std::collections::VecDeque<usize>,
+    free: VecDeque<usize>,
     posted: u64,
     completed: u64,
+    /// For how long full queues have kept it from posting at its flow's rate. It does not catch up.
+    held_up: Nanos,
+}
+
+impl End {
+    /// When its flow's rate allows the next message.
+    fn next_due(&self, flow: &Flow) -> Nanos {
+        let paced = |rate: xroce_nic::Rate| rate.time_for(self.posted * flow.size as u64);
+        flow.start + flow.rate.map_or(0, |rate| self.held_up + paced(rate))
+    }
 }
 
 #[derive(Debug)]
@@ -105,8 +128,10 @@ pub struct Traffic<'a> {
     ends: Vec<End>,
     /// When ends may next post, if no completion comes first.
     timers: BTreeSet<(Nanos, usize)>,
+    /// When the flows that it receives stop, for those that do so before the duration is over.
+    stops: BTreeSet<(Nanos, usize)>,
     outstanding: u64,
-    /// How many of the tallies' moments have passed.
+    /// How many have passed of the two moments that bound the steady state.
     moments: usize,
     /// The trace, its interval, and when its next rows are due.
     trace: Option<(Trace<Vec<u8>>, Nanos, Nanos)>,
@@ -121,43 +146,35 @@ impl<'a> Traffic<'a> {
         engine: &mut Engine,
     ) -> Result<Self, VerbsError> {
         let (case, flows) = (shared.case, &shared.flows[host]);
-        let window = case.nic.window.unwrap_or(defaults.window);
-        // Twice the window keeps a QP busy, and soon drains when its flow stops.
-        let depth = |flow: &Flow| {
-            (2 * window as usize)
-                .div_ceil(case.topology.shape.mtu.packets(flow.size as u32) as usize)
-                .clamp(2, MAX_DEPTH)
+        let depth = |index: usize| {
+            let reach = &shared.reaches[index];
+            reach.depth(case, &case.flows[index], reach.window(case, defaults.window))
         };
-        let own = || {
-            flows
-                .iter()
-                .map(|index| &case.flows[*index])
-                .filter(|flow| flow.verb != Verb::Collective)
-        };
+        let own =
+            || flows.iter().copied().filter(|index| case.flows[*index].verb != Verb::Collective);
         let pd = engine.create_pd();
-        let completions: usize = own().map(|flow| flow.qps * depth(flow).max(RECEIVES)).sum();
+        let completions: usize =
+            own().map(|index| case.flows[index].qps * depth(index).max(RECEIVES)).sum();
         let cq = engine.create_cq(completions.min(xroce_nic::MAX_CQ_DEPTH))?;
-        let region = engine.register_blank(
-            pd,
-            own().map(|flow| flow.size).max().unwrap_or(0),
-            Access::all(),
-        )?;
-        let rank = case
-            .collective
-            .as_ref()
-            .and_then(|it| Some((&it.job, it.hosts.iter().position(|other| *other == host)?)));
+        let longest = own().map(|index| case.flows[index].size).max().unwrap_or(0);
+        let region = engine.register_blank(pd, longest, Access::all())?;
+        let rank = case.collective.as_ref().and_then(|collective| {
+            let rank = collective.hosts.iter().position(|other| *other == host)?;
+            Some((Job { depth: shared.collective_depth, ..collective.job.clone() }, rank))
+        });
         let mut this = Self {
             shared,
             case,
             host,
-            rank: rank.map(|(job, rank)| Rank::new(job, rank, engine)).transpose()?,
+            rank: rank.map(|(job, rank)| Rank::new(&job, rank, engine)).transpose()?,
             end: case.duration,
             plans: 0,
             cq,
             region,
-            defaults: Defaults { window, ..defaults },
+            defaults,
             ends: Vec::new(),
             timers: BTreeSet::new(),
+            stops: BTreeSet::new(),
             outstanding: 0,
             moments: 0,
             trace: shared
@@ -170,7 +187,7 @@ impl<'a> Traffic<'a> {
             let mut config = QpConfig::new(flow.qp_type, pd, cq);
             let posts =
                 flow.verb != Verb::Collective && tally.receives == (flow.verb == Verb::Read);
-            config.send_depth = if posts { depth(flow) } else { 0 };
+            config.send_depth = if posts { depth(index) } else { 0 };
             config.receive_depth =
                 if tally.receives && flow.verb == Verb::Send { RECEIVES } else { 0 };
             config.congestion = case.nic.congestion.unwrap_or(config.congestion);
@@ -181,7 +198,12 @@ impl<'a> Traffic<'a> {
                     .collect::<Result<_, _>>()?,
             };
             let free = (0..config.send_depth * flow.qps).map(|slot| slot % flow.qps).collect();
-            this.ends.push(End { tally, qps, operation: None, free, posted: 0, completed: 0 });
+            if tally.receives && flow.stop < case.duration {
+                this.stops.insert((flow.stop, this.ends.len()));
+            }
+            let end =
+                End { tally, qps, operation: None, free, posted: 0, completed: 0, held_up: 0 };
+            this.ends.push(end);
         }
         Ok(this)
     }
@@ -222,6 +244,7 @@ impl<'a> Traffic<'a> {
         &mut self,
         (time, now): (Nanos, Nanos),
         engine: &mut Engine,
+        wires: &impl Wires,
     ) -> Result<(), VerbsError> {
         while self.next_plan() <= time {
             self.follow_plan(engine)?;
@@ -244,6 +267,9 @@ impl<'a> Traffic<'a> {
                 end.tally.finished = (Some(end.completed) == flow.messages
                     && end.tally.error.is_none())
                 .then_some(time);
+                if end.free.is_empty() && flow.rate.is_some() {
+                    end.held_up += time.saturating_sub(end.next_due(flow));
+                }
                 end.free.push_back(nth.into());
                 self.post(time, index, engine)?;
             } else if end.tally.error.is_none() {
@@ -259,11 +285,8 @@ impl<'a> Traffic<'a> {
         {
             self.post(time, index, engine)?;
         }
-        while self.next_moment() <= time {
-            self.sample(self.moments, engine);
-            self.moments += 1;
-        }
-        self.write_trace((time, now), engine)
+        self.take_readings(time, engine, wires);
+        self.write_trace(time, now, engine, wires)
     }
 
     fn post(&mut self, time: Nanos, index: usize, engine: &mut Engine) -> Result<(), VerbsError> {
@@ -277,8 +300,7 @@ impl<'a> Traffic<'a> {
         while Some(end.posted) != flow.messages
             && let Some(&nth) = end.free.front()
         {
-            let due = flow.start
-                + flow.rate.map_or(0, |rate| rate.time_for(end.posted * flow.size as u64));
+            let due = end.next_due(flow);
             if due > time {
                 self.timers.extend((due < flow.stop).then_some((due, index)));
                 break;
@@ -294,56 +316,10 @@ impl<'a> Traffic<'a> {
         Ok(())
     }
 
-    fn next_moment(&self) -> Nanos {
-        [self.case.settle, self.end].get(self.moments).copied().unwrap_or(NEVER)
-    }
-
-    fn sample(&mut self, moment: usize, engine: &Engine) {
-        for end in &mut self.ends {
-            end.qps
-                .iter()
-                .flat_map(|qp| engine.qp_counters(*qp))
-                .for_each(|counters| end.tally.counters[moment] += counters);
-        }
-    }
-
-    fn write_trace(
-        &mut self,
-        (time, now): (Nanos, Nanos),
-        engine: &Engine,
-    ) -> Result<(), VerbsError> {
-        let Some((trace, interval, due)) = self.trace.as_mut().filter(|(.., due)| *due <= time)
-        else {
-            return Ok(());
-        };
-        *due = Some((time / *interval + 1) * *interval)
-            .filter(|due| *due <= self.end)
-            .unwrap_or(NEVER);
-        for end in &self.ends {
-            let flow = &self.case.flows[end.tally.flow];
-            let label = format!(
-                "{}/h{}>h{}@h{}",
-                self.case.name,
-                flow.from + 1,
-                flow.to + 1,
-                self.host + 1
-            );
-            for qp in &end.qps {
-                let status = engine.qp_status(now, *qp)?;
-                let priority = status.queue.map(|(port, priority): (PortId, usize)| {
-                    engine.priority_counters(now, port)[priority]
-                });
-                // Writing to memory cannot fail.
-                let _ = trace.record(time, &label, &status, priority.as_ref());
-            }
-        }
-        Ok(())
-    }
-
     /// When it must next be stepped, even if no frame comes.
     pub fn deadline(&self) -> Nanos {
         let timer = self.timers.first().map_or(NEVER, |(due, _)| *due).min(self.next_plan());
-        timer.min(self.next_moment()).min(self.trace.as_ref().map_or(NEVER, |(.., due)| *due))
+        timer.min(self.next_reading())
     }
 
     /// Whether it waits for completions.
@@ -359,35 +335,5 @@ impl<'a> Traffic<'a> {
     /// Its rank, if it has one.
     pub fn rank(&self) -> Option<&Rank> {
         self.rank.as_ref()
-    }
-
-    /// The bytes that have come to it so far, for each flow that brings it any.
-    pub fn delivered<'b>(&'b self, engine: &'b Engine) -> impl Iterator<Item = (usize, u64)> + 'b {
-        let bytes = |end: &End| {
-            end.qps
-                .iter()
-                .flat_map(|qp| engine.qp_counters(*qp))
-                .map(|it| it[Counter::RxDataBytes])
-                .sum()
-        };
-        self.ends
-            .iter()
-            .filter(|end| end.tally.receives)
-            .map(move |end| (end.tally.flow, bytes(end)))
-    }
-
-    /// Returns its tallies, and its trace with a header line.
-    pub fn finish(mut self, engine: &Engine) -> (Vec<Tally>, Vec<u8>) {
-        self.sample(2, engine);
-        for End { qps, tally, .. } in &mut self.ends {
-            for status in qps.iter().rev().filter_map(|qp| engine.mrc_status(*qp).ok()?) {
-                tally.reorder_depth = tally.reorder_depth.max(status.reorder_depth);
-                tally.evs = if tally.flow < FLOWS_WITH_PATHS { status.evs } else { Vec::new() };
-            }
-        }
-        (
-            self.ends.into_iter().map(|end| end.tally).collect(),
-            self.trace.map_or(Vec::new(), |(trace, ..)| trace.into_inner()),
-        )
     }
 }

@@ -162,8 +162,10 @@ fn each_fault_has_its_effect_and_every_flow_survives() {
     let packets = (loss.flows[0].bytes / 4096 + loss.totals.retransmitted) as f64;
     assert!((0.008..0.013).contains(&(loss.totals.lost_to_faults as f64 / packets)), "{loss:?}");
     assert!(corruption.totals.bad_icrc > 10 && corruption.totals.lost_to_faults == 0);
+    assert!(share(&delay, 0, 25.0) > 0.99, "the default window covers the round trip");
     // A window of 512 packets, for each round trip of 0.8 ms.
-    assert!((delay.groups[0].gbps / (512.0 * 4096.0 * 8.0 / 820e3) - 1.0).abs() < 0.05);
+    let narrow = run("link-faults", "delay", &["nic.window=512"]);
+    assert!((narrow.groups[0].gbps / (512.0 * 4096.0 * 8.0 / 820e3) - 1.0).abs() < 0.05);
     assert!(share(&degraded, 0, 10.0) > 0.95 && share(&degraded, 0, 10.0) < 1.01);
     assert!((0.3..0.5).contains(&share(&flapping, 0, 25.0)));
     assert!(
@@ -179,6 +181,35 @@ fn a_storm_stops_a_bystander_of_its_priority_until_the_watchdog_acts() {
         (result.totals.storms, [1, 2].map(|group| (100.0 * share(&result, group, 25.0)).round()))
     };
     assert_eq!(["no watchdog", "watchdog"].map(shares), [(0, [0.0, 100.0]), (1, [100.0, 100.0])]);
+}
+
+#[test]
+fn frames_that_a_scheduled_fabric_puts_back_in_order_leave_the_headroom_to_those_on_the_cable() {
+    let text = "duration = '800 us'
+        topology = { leaves = 2, spines = 3, hosts_per_leaf = 2, rate = '25G', mtu = 1024 }
+        switch = { load_balancing = 'scheduled', ecn = true, pfc = true, buffer = '200 KB' }
+        flow = { from = 'all', to = 'all', qps = 2, operation = 'read' }";
+    for seed in 1..=4 {
+        let result = run_source(Source::new("", text), "1", &[&format!("seed={seed}")]);
+        assert_lossless(&result);
+        assert!(result.totals.pauses > 100, "{:?}", result.totals);
+    }
+}
+
+#[test]
+fn drops_are_counted_by_their_cause() {
+    for (settings, cause) in [
+        (&["switch.buffer=200KB"][..], "drop_queue_full"),
+        (&["switch.pfc={xoff='50KB', headroom='5KB'}"], "drop_headroom"),
+        (&["switch.ecn={kmin='10KB', kmax='20KB', action='drop'}"], "drop_wred"),
+        (&["fault={link='h3', down=true, start='50us', stop='60us'}"], "drop_link_down"),
+    ] {
+        let text = "duration = '200 us'\ntopology.hosts_per_leaf = 3\nflow = { from = 'h1-h2', to = 'h3' }";
+        let CaseResult { totals, ports, .. } = run_source(Source::new("", text), "1", settings);
+        assert_eq!(totals.drops, [(cause, totals.dropped)].into(), "{settings:?}");
+        let at_ports: u64 = ports.iter().filter_map(|port| port.drops.get(cause)).sum();
+        assert_eq!(at_ports, totals.dropped);
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use xroce_fabric::Scenario;
 use xroce_fabric::results::{CaseResult, Series};
 use xroce_fabric::scenario::Source;
 
+use super::findings::findings;
 use super::summary::{Figure, Line, Runs, Summary, Unit, show_size};
 use crate::html::{self, HEAD, escaped, note, table};
 use crate::plot::{Chart, MAX_SERIES};
@@ -245,6 +246,7 @@ pub fn html(
             "The collective did not finish",
             result.collective.iter().filter_map(|it| it.error.clone()),
         );
+        page += &note("causes", "Findings", findings(result));
         html::figures(&mut page, "pair", of_run(result))?;
     }
     let flags = source

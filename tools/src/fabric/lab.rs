@@ -9,6 +9,7 @@ use serde_json::json;
 use xroce_fabric::Case;
 use xroce_fabric::lab::{Lab, LabError};
 use xroce_fabric::scenario::Source;
+use xroce_nic::text::printable;
 
 use super::outputs::Outputs;
 use super::{Choice, Sweep, reseed, runs};
@@ -100,7 +101,7 @@ fn status(name: &str, lab: &Lab, json: bool) -> Result<()> {
         }
         Console::Terminal.result(format_args!(
             "Lab {name}: {}, case {}\n{table}",
-            lab.scenario(),
+            printable(lab.scenario()),
             lab.case.name
         ))?;
     }
@@ -134,7 +135,7 @@ pub fn run(Flags { name, action }: &Flags) -> Result<()> {
             let said = if Lab::down(name)? {
                 format!("Removed lab {name}")
             } else {
-                format!("There is no lab {name}")
+                format!("There is no lab {}", printable(name))
             };
             Console::Terminal.note(said);
             Ok(())

@@ -1,7 +1,9 @@
 //! `xroce sim`, `xroce lab` and `xroce switch`.
 
 mod charts;
+mod findings;
 pub mod lab;
+mod memory;
 mod outputs;
 mod report;
 pub mod sim;
@@ -10,8 +12,9 @@ pub mod switch;
 
 use xroce_fabric::scenario::{ScenarioError, Source};
 use xroce_fabric::{Case, Scenario};
+use xroce_nic::text::printable;
 
-use crate::console::Usage;
+use crate::console::{Console, Usage};
 
 /// Which scenario, and what to change in it.
 #[derive(Clone, Debug, clap::Args)]
@@ -56,7 +59,9 @@ impl Choice {
             (source.case, source.sweeps) = (self.case.clone(), sweep.sweeps.clone());
             Scenario::read(&source).map(|scenario| (source, scenario))
         });
-        read.map_err(|error| Usage(error.to_string()))
+        let (source, scenario) = read.map_err(|error| Usage(error.to_string()))?;
+        scenario.skipped.iter().for_each(|skipped| Console::Terminal.warn(printable(skipped)));
+        Ok((source, scenario))
     }
 }
 

@@ -4,14 +4,15 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use xroce_fabric::results::CaseResult;
-use xroce_fabric::scenario::Source;
+use xroce_fabric::scenario::{Skipped, Source};
 use xroce_fabric::{Case, Scenario};
 use xroce_nic::Nanos;
+use xroce_nic::text::printable;
 
 use super::summary::{Runs, Summary};
-use super::{charts, report};
+use super::{charts, memory, report};
 use crate::console::{self, Console, FORMAT_VERSION, Usage};
 use crate::output::OutputFile;
 use crate::plot;
@@ -86,9 +87,10 @@ impl Outputs {
                 case.has_flows() || case.probes(),
                 Usage(format!(
                     "{} has nothing to run: add a [[flow]] with from and to, or a [collective]",
-                    source.name
+                    printable(&source.name)
                 ))
             );
+            memory::check(case)?;
             let too_fine = self
                 .interval
                 .is_some_and(|interval| interval < (case.duration / MAX_INTERVALS).max(1000));
@@ -118,7 +120,7 @@ impl Outputs {
             {
                 return Err(Usage(format!(
                     "{what} would overwrite {}: name another file",
-                    earlier.display()
+                    printable(earlier.display())
                 ))
                 .into());
             }
@@ -177,9 +179,17 @@ impl<'a> Report<'a> {
                 },
             )?;
         }
+        for skipped in self.scenario.skipped.iter().filter(|_| !all.is_empty()) {
+            self.print(format!(" {}", printable(skipped)))?;
+        }
         if self.outputs.json {
+            let skipped = |skipped: &Skipped| {
+                let swept = Value::from_iter(skipped.point.iter().cloned());
+                json!({ "case": skipped.name, "swept": swept, "reason": skipped.reason() })
+            };
+            let skipped = Value::from_iter(self.scenario.skipped.iter().map(skipped));
             let status = console::status(&outcome);
-            let document = json!({ "format_version": FORMAT_VERSION, "mode": mode, "status": status, "error": error, "cases": results, "summary": summary.json() });
+            let document = json!({ "format_version": FORMAT_VERSION, "mode": mode, "status": status, "error": error, "cases": results, "summary": summary.json(), "skipped": skipped });
             Console::Terminal.result(format_args!("{document:#}"))?;
         }
         let trace = || {

@@ -2,8 +2,10 @@
 
 use xroce_fabric::Scenario;
 use xroce_fabric::results::{CaseResult, CollectiveResult, PortResult, ProbingResult};
+use xroce_nic::text::printable;
 use xroce_nic::units::{show_size, show_time};
 
+use super::findings::{drop_causes, findings};
 use super::summary::Summary;
 use crate::collective::table as nccl;
 use crate::table::Table;
@@ -12,7 +14,7 @@ use crate::telemetry;
 /// The most flows and ports that are listed. JSON has them all.
 const MAX_LINES: usize = 16;
 
-fn time(seconds: f64) -> String {
+pub fn time(seconds: f64) -> String {
     show_time((seconds * 1e9).round() as u64)
 }
 
@@ -20,7 +22,7 @@ fn or_dash(value: Option<String>) -> String {
     value.unwrap_or("-".into())
 }
 
-fn gbps(rate: f64) -> String {
+pub fn gbps(rate: f64) -> String {
     format!("{rate:.*}", if rate < 1.0 { 4 } else { 2 })
 }
 
@@ -29,11 +31,8 @@ fn percent(share: f64) -> String {
 }
 
 pub fn heading(name: &str, scenario: &Scenario) -> String {
-    if scenario.description.is_empty() {
-        name.into()
-    } else {
-        format!("{name}: {}", scenario.description)
-    }
+    let name = printable(name);
+    if scenario.description.is_empty() { name } else { format!("{name}: {}", scenario.description) }
 }
 
 fn more(count: usize, what: &str) -> String {
@@ -194,11 +193,17 @@ pub fn case(result: &CaseResult) -> String {
     let also = |count: u64, what: &str| {
         if count > 0 { format!("; {count} {what}") } else { String::new() }
     };
+    let causes = if totals.dropped > 0 {
+        format!(": {}", drop_causes(&totals.drops))
+    } else {
+        String::new()
+    };
     let mut lines = Table::new(
         2,
         [
             "loss".into(),
-            format!("{} dropped by switches", totals.dropped)
+            format!("{} dropped by switches{causes}", totals.dropped)
+                + &also(totals.stranded, "stuck in their queues")
                 + &also(totals.trimmed, "trimmed")
                 + &also(totals.lost_to_faults, "lost to faults")
                 + &also(totals.bad_icrc, "with a bad ICRC")
@@ -255,12 +260,13 @@ pub fn case(result: &CaseResult) -> String {
     } else {
         "\n Some messages never completed, so these counts need not add up"
     };
+    let found = String::from_iter(findings(result).iter().map(|text| format!("\n\n {text}")));
     let (title, rows) = match &result.collective {
         Some(job) => (String::new(), collective(job)),
         None => (format!(", steady from {}", time(result.settle)), String::new()),
     };
     format!(
-        "\nCase {}: {}{title}\n\n{rows}{}\n\n{}{}{lines}{unfinished}",
+        "\nCase {}: {}{title}\n\n{rows}{}\n\n{}{}{lines}{unfinished}{found}",
         result.name,
         time(result.duration),
         flows(result),
@@ -269,28 +275,35 @@ pub fn case(result: &CaseResult) -> String {
     )
 }
 
+/// What the table of all cases cannot show: a line for each finding and each failed collective.
+fn footnotes(results: &[&CaseResult]) -> String {
+    let mut notes = Vec::new();
+    for result in results {
+        let failure = result.collective.as_ref().and_then(|collective| collective.error.clone());
+        for text in failure.into_iter().chain(findings(result)) {
+            notes.push(format!("\n {}, seed {}: {text}", result.name, result.seed));
+        }
+    }
+    notes[..notes.len().min(MAX_LINES)].concat() + &more(notes.len(), "findings")
+}
+
 /// The cases side by side, each over its seeds.
 pub fn summary(summary: &Summary<'_>, results: &[&CaseResult]) -> String {
     let cells = summary.cells();
     let mut table = Table::new(1, &cells[0]);
     cells[1..].iter().for_each(|row| table.row(row));
-    let failures: Vec<_> = results
-        .iter()
-        .filter_map(|it| {
-            Some(format!(
-                "\n {}, seed {}: {}",
-                it.name,
-                it.seed,
-                it.collective.as_ref()?.error.as_ref()?
-            ))
-        })
-        .collect();
-    format!(
-        "\n{}\n\n{table}{}{}",
-        summary.caption(),
-        failures[..failures.len().min(MAX_LINES)].concat(),
-        more(failures.len(), "failures")
-    )
+    format!("\n{}\n\n{table}{}", summary.caption(), footnotes(results))
+}
+
+/// What has gone wrong in a run, in a few words.
+fn mishaps(result: &CaseResult) -> String {
+    let failed = match result.flows.iter().filter(|flow| flow.error.is_some()).count() {
+        0 => None,
+        1 => Some("1 flow failed".into()),
+        count => Some(format!("{count} flows failed")),
+    };
+    let deadlock = result.deadlock.as_ref().map(|it| format!("deadlock at {}", time(it.time)));
+    Vec::from_iter(failed.into_iter().chain(deadlock)).join(", ")
 }
 
 /// The same for single runs of flows.
@@ -303,7 +316,7 @@ pub fn comparison(results: &[&CaseResult]) -> String {
         .flatten();
     let titles =
         ["case", "dropped", "retransmitted", "marks", "pauses", "steady pauses"].map(String::from);
-    let mut table = Table::new(1, titles.into_iter().chain(rates));
+    let mut table = Table::new(1, titles.into_iter().chain(rates).chain([String::new()]));
     for result in results {
         let totals = &result.totals;
         let counts = [
@@ -321,7 +334,8 @@ pub fn comparison(results: &[&CaseResult]) -> String {
             };
             [Some(or_dash(group.map(|group| gbps(group.gbps)))), first.fairness.map(|_| fairness())]
         });
-        table.row([result.name.clone()].into_iter().chain(counts).chain(rates.flatten()));
+        let figures = counts.into_iter().chain(rates.flatten());
+        table.row([result.name.clone()].into_iter().chain(figures).chain([mishaps(result)]));
     }
-    format!("\nAll cases\n\n{table}")
+    format!("\nAll cases\n\n{table}{}", footnotes(results))
 }

@@ -13,11 +13,12 @@ use anyhow::{Context, Result, ensure};
 use pcap_file::pcap::{PcapHeader, PcapPacket, PcapTsResolution, PcapWriter};
 use xroce_fabric::results::CaseResult;
 use xroce_fabric::scenario::{BUILT_IN, Source};
-use xroce_fabric::sim::{self, Watch};
+use xroce_fabric::sim::{self, Crossing, Watch};
 use xroce_fabric::{Case, Scenario};
+use xroce_nic::text::printable;
 
 use super::outputs::{Outputs, Report};
-use super::{Choice, Sweep, reseed, runs};
+use super::{Choice, Sweep, memory, reseed, runs};
 use crate::console::{self, Console, Usage};
 use crate::output::OutputFile;
 use crate::progress::Progress;
@@ -94,12 +95,13 @@ impl Flags {
             }
         };
         let jobs = self.jobs.or(thread::available_parallelism().ok()).map_or(1, NonZero::get);
+        let jobs = memory::jobs(scenario, jobs.min(runs.len()));
         let (mut fractions, mut results, mut reported) =
             (vec![0.0; runs.len()], BTreeMap::new(), 0);
         thread::scope(|scope| {
             let ((sender, receiver), mut progress) =
                 (mpsc::channel(), Progress::new(Console::Terminal));
-            for sender in std::iter::repeat_n(sender, jobs.min(runs.len())) {
+            for sender in std::iter::repeat_n(sender, jobs) {
                 thread::Builder::new()
                     .spawn_scoped(scope, || work(sender))
                     .context("cannot start a thread: use fewer --jobs")?;
@@ -134,13 +136,13 @@ fn capture(
     (path, link): (&Path, &str),
     observe: Observer<'_>,
 ) -> Result<CaseResult> {
-    let problem = || format!("cannot write the capture {}", path.display());
+    let problem = || format!("cannot write the capture {}", printable(path.display()));
     let file = BufWriter::new(OutputFile::for_capture(path, Console::Terminal)?.begin()?);
     let header =
         PcapHeader { ts_resolution: PcapTsResolution::NanoSecond, ..PcapHeader::default() };
     let (mut writer, failure) =
         (PcapWriter::with_header(file, header).with_context(problem)?, std::cell::OnceCell::new());
-    let mut tap = |time, frame: &[u8]| {
+    let mut tap = |Crossing { time, frame, .. }: Crossing<'_>| {
         let packet = PcapPacket::new(Duration::from_nanos(time), frame.len() as u32, frame);
         if let Err(error) =
             packet.map_err(anyhow::Error::from).and_then(|packet| Ok(writer.write_packet(&packet)?))
@@ -176,8 +178,8 @@ pub fn run(flags: &Flags) -> Result<()> {
             .into());
         };
         Watch::default()
-            .capturing(case, link, &mut |_, _| ())
-            .map_err(|problem| Usage(format!("--link: {problem}")))?;
+            .capturing(case, link, &mut |_| ())
+            .map_err(|problem| Usage(format!("--link: {}", printable(problem))))?;
     }
     let mut report = flags.outputs.begin((&source, &scenario), flags.pcap.as_deref())?;
     let outcome = flags.simulate_all((&source, &scenario), &mut report);

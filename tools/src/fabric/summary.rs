@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use xroce_fabric::Case;
 use xroce_fabric::results::CaseResult;
+use xroce_nic::csv;
 
 /// The most tables of flows that have columns.
 const MAX_GROUPS: usize = 4;
@@ -80,6 +81,7 @@ pub fn figures(result: &CaseResult, nth: usize) -> Vec<Figure> {
     ] {
         add(key, key, Unit::Count, Some(count as f64));
     }
+    add("deadlock", "deadlock at", Unit::Seconds, result.deadlock.as_ref().map(|it| it.time));
     all
 }
 
@@ -270,7 +272,7 @@ impl<'a> Summary<'a> {
             .into_iter()
             .chain(swept.iter().copied())
             .chain(columns.iter().map(|it| &*it.key));
-        let mut text = csv_row(titles.map(|title| Some(title.into())));
+        let mut text = csv::row(titles);
         for (line, result) in self
             .lines
             .iter()
@@ -288,15 +290,9 @@ impl<'a> Summary<'a> {
             let values = columns
                 .iter()
                 .map(|column| Some(own.iter().find(|it| it.key == column.key)?.value?.to_string()));
-            text += &csv_row(names.into_iter().chain(point).chain(values));
+            let cells = names.into_iter().chain(point).chain(values);
+            text += &csv::row(cells.map(Option::unwrap_or_default));
         }
         text
     }
-}
-
-fn csv_row(cells: impl Iterator<Item = Option<String>>) -> String {
-    let quoted = |cell: String| {
-        if cell.contains([',', '"']) { format!("\"{}\"", cell.replace('"', "\"\"")) } else { cell }
-    };
-    Vec::from_iter(cells.map(|cell| quoted(cell.unwrap_or_default()))).join(",") + "\n"
 }

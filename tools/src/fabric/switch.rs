@@ -6,6 +6,7 @@ use xroce_fabric::lab::Lab;
 use xroce_fabric::live::LiveSwitch;
 use xroce_fabric::scenario::Source;
 use xroce_fabric::switch::{ADJACENCY, PortSpec, SwitchSpec};
+use xroce_nic::text::printable;
 use xroce_nic::wire::UsidBlock;
 use xroce_nic::{Mac, Nanos, Promiscuous, Rate};
 
@@ -96,7 +97,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     }
     if let Some(setting) = flags.choice.settings.iter().find(|setting| !is_for_switch(setting)) {
         let advice = "a switch reads only switch.* and seed: give links with --rate and --delay";
-        return Err(Usage(format!("--set {setting}: {advice}")).into());
+        return Err(Usage(format!("--set {}: {advice}", printable(setting))).into());
     }
     let (_, scenario) =
         flags.choice.read(flags.scenario.as_deref().map_or(Ok(Source::default()), Source::open))?;

@@ -44,6 +44,10 @@ pub struct Stream {
 }
 
 impl Stream {
+    pub fn frames(&self) -> usize {
+        self.early.len()
+    }
+
     fn grant(&self, (_, (host, priority)): Source) -> Message {
         let Self { leaf, wanted, granted, .. } = *self;
         Message { kind: Kind::Grant, leaf, host: Gid(host), priority, wanted, granted }
@@ -149,7 +153,7 @@ impl Switch {
         {
             let (sequence, (_, origin, frame)) = first.remove_entry();
             (*next, scheduler.held) = (sequence + 1, scheduler.held - frame.len() as u64);
-            self.pass_on(now, origin, frame);
+            self.pass_on(now, Origin { was_resequenced: true, ..origin }, frame);
         }
     }
 

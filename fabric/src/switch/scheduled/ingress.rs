@@ -48,6 +48,10 @@ impl Voq {
         }
     }
 
+    pub fn frames(&self) -> usize {
+        self.entries.len()
+    }
+
     fn request(&mut self, kind: Kind, (host, priority): Target) -> Message {
         self.asked = self.taken;
         Message {
@@ -128,7 +132,7 @@ impl Switch {
             let request = voq.request(Kind::Request, target);
             self.send_message(now, &request);
         }
-        let origin = Origin { port: None, priority: priority.into() };
+        let origin = Origin::new(None, priority.into());
         while let Some((mut entry, depth)) = self.voq(target).and_then(|voq| voq.pop(priority)) {
             let ip = Headers::parse(&entry.frame).and_then(|headers| headers.ip);
             let Some(port) = ip.and_then(|ip| self.choose_link(now, origin, &ip, &mut entry.frame))

@@ -58,6 +58,11 @@ impl Scheduler {
         })
     }
 
+    /// The frames that wait for a grant, or for an earlier one.
+    pub fn waiting_frames(&self) -> usize {
+        self.voqs.values().map(Voq::frames).chain(self.streams.values().map(Stream::frames)).sum()
+    }
+
     /// Has the first port's service look for what has waited too long, in time for what starts to
     /// wait now.
     fn start_timer(&mut self, now: Nanos, woken: &mut Vec<usize>) {

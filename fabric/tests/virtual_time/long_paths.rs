@@ -1,0 +1,91 @@
+//! The defaults fill a path with a long round trip, and a window that does not is named.
+
+use xroce_fabric::results::{CaseResult, LimitKind};
+use xroce_fabric::scenario::Source;
+
+use crate::collectives::rows;
+use crate::fabrics::{run_source, share};
+
+/// A round trip of 20 ms, which holds 6000 packets at 10G.
+const LONG: &str = "topology = { rate = '10G', delay = '5 ms' }\n";
+const FLOW: &str = "duration = '70 ms'\nsettle = '25 ms'\nflow = { from = 'h1', to = 'h2' }";
+
+fn flow(settings: &[&str]) -> CaseResult {
+    run_source(Source::new("", format!("{FLOW}\n{LONG}")), "1", settings)
+}
+
+#[test]
+fn the_default_window_fills_a_long_path() {
+    let by_a_fault = ["topology.delay=1us", "fault={link='h2', delay='10ms'}", "topology.rate=2G"];
+    let cases: [(&[&str], f64); 7] = [
+        (&[], 10.0),
+        (&["flow.operation=send", "topology.rate=2G"], 2.0),
+        (&["flow.operation=read", "topology.rate=2G"], 2.0),
+        (&["flow.size=4096", "topology.rate=2G"], 2.0),
+        (&["flow.type=mrc", "topology.rate=5G"], 5.0),
+        (&by_a_fault, 2.0),
+        (&[&by_a_fault[..], &["flow.type=mrc"]].concat(), 2.0),
+    ];
+    for (settings, gbps) in cases {
+        let result = flow(settings);
+        let flow = &result.flows[0];
+        assert!(share(&result, 0, gbps) > 0.97, "{settings:?}: {:?}", result.groups);
+        assert!(flow.retransmitted == 0 && flow.limit.is_none(), "{settings:?}: {:?}", flow.limit);
+    }
+}
+
+#[test]
+fn the_default_timeout_outlasts_a_round_trip_of_200_ms() {
+    let result = flow(&["topology={rate='200M', delay='50ms'}", "duration=600ms", "settle=250ms"]);
+    assert_eq!(result.flows[0].timeouts, 0);
+    assert!(share(&result, 0, 0.2) > 0.97, "{:?}", result.groups);
+}
+
+#[test]
+fn a_collective_fills_a_long_path() {
+    let collective = "collective = { kind = 'permutation', size = '100 MB', check = false }";
+    for (transport, gbps) in [("rc", 10.0), ("mrc", 5.0)] {
+        let settings =
+            [&format!("collective.type={transport}")[..], &format!("topology.rate={gbps}G")];
+        let result = run_source(Source::new("", format!("{LONG}{collective}")), "1", &settings);
+        let least = 0.02 + 0.8 / gbps * 4179.0 / 4096.0;
+        assert!(rows(&result)[0].time < 1.05 * least, "{transport}: {:?}", rows(&result));
+    }
+}
+
+#[test]
+fn a_bound_on_what_is_in_flight_is_named_with_a_value_that_lifts_it() {
+    let cases: [(&[&str], _, _); 5] = [
+        (&["nic.window=512"], LimitKind::Window, "nic.window"),
+        (&["nic.window=512", "flow.type=mrc", "topology.rate=2G"], LimitKind::Window, "nic.window"),
+        (&["nic.mrc.mpr=2", "flow.type=mrc", "topology.rate=2G"], LimitKind::Mpr, "nic.mrc.mpr"),
+        (&["flow.type=mrc"], LimitKind::PsnRange, "flow.qps"),
+        (&["flow.operation=read", "topology.rate=5G"], LimitKind::Messages, "flow.qps"),
+    ];
+    for (settings, kind, key) in cases {
+        let longer = [settings, &["duration=105ms"]].concat();
+        let held = &flow(&longer).flows[0];
+        let limit = held.limit.as_ref().unwrap_or_else(|| panic!("{settings:?}: {}", held.gbps));
+        assert_eq!(limit.kind, kind, "{settings:?}");
+        assert!((held.steady_gbps.unwrap() / limit.gbps - 1.0).abs() < 0.05, "{limit:?}");
+        let fix = format!("{key}={}", limit.needed);
+        let lifted = flow(&[settings, &[&fix]].concat());
+        assert!(lifted.ports[0].utilisation.max(lifted.ports[1].utilisation) > 0.97, "{fix}");
+    }
+}
+
+#[test]
+fn a_window_is_not_blamed_for_what_the_fabric_or_the_flow_does() {
+    let short = ["topology.delay=50us", "duration=5ms", "settle=2ms", "nic.window=32"];
+    let others: [&[&str]; 4] = [
+        &["flow.rate=4.5G"],
+        &["flow.messages=2"],
+        &["fault={link='h2', rate='1G'}"],
+        &["topology.hosts_per_leaf=3", "flow.from=h1,h3", "nic.window=34"],
+    ];
+    assert!(flow(&short).flows[0].limit.is_some());
+    for other in others {
+        let result = flow(&[&short, other].concat());
+        assert!(result.flows.iter().all(|flow| flow.limit.is_none()), "{other:?}");
+    }
+}
