@@ -25,6 +25,7 @@ mod mrc;
 mod mrc_vectors;
 mod network;
 mod packages;
+mod perftest_scripts;
 mod queues;
 mod red;
 mod sim;

@@ -23,6 +23,9 @@ fn all_eight_move_checked_data() {
         ("send_lat -c UD -e", 200, 2),
         ("read_lat -s 9000", 100, 9000),
         ("atomic_lat", 100, 8),
+        ("write_bw -q 3 -s 5000 --mr_per_qp --use_hugepages -x 0", 300, 5000),
+        ("read_bw -q 2 -s 5000 --mr_per_qp --data_validation -x 2 -R", 200, 5000),
+        ("send_bw -q 2 -s 99 -r 8 --recv_post_list 8 --mr_per_qp", 200, 99),
     ] {
         for end in lab.pair(&format!("{flags} -n 100 --json"), "--verify-data") {
             let row = &end.json()["results"][0];
@@ -144,12 +147,16 @@ fn json_holds_every_size_also_after_ctrl_c() {
     let flags = format!("--rate_limit 0.01 --out_json --out_json_file {}", file.display());
     let [client, server] = lab.start("write_bw -a -n 100 --json", &flags);
     let saved = || serde_json::from_slice::<Value>(&fs::read(&file).ok()?).ok();
-    until("five sizes are saved", || saved().is_some_and(|document| sizes(&document).len() >= 5));
+    until("five sizes are saved", || saved().is_some_and(|file| file["rows"][4].is_object()));
     client.signal(Signal::SIGINT);
     let (client, server) = (client.finish(), server.finish());
     client.fails(1, &["interrupted"]);
     server.fails(1, &["the peer was interrupted"]);
-    assert_eq!(saved(), Some(client.json()));
+    let (file, printed) = (saved().unwrap(), client.json());
+    assert_eq!(file["rows"], printed["results"]);
+    for key in ["status", "error", "qps", "counters"] {
+        assert_eq!(file[key], printed[key]);
+    }
     assert_eq!(
         (&client.json()["status"], &client.json()["format_version"]),
         (&json!("interrupted"), &json!(1))

@@ -1,12 +1,12 @@
 //! One tool's command line, with getopt's habits.
 
-use clap::{Arg, Args, Command};
+use clap::{Arg, ArgAction, Args, Command};
 
 use super::{Flags, foreign};
 use crate::perftest::{Test, Verb};
 
 /// The long flags that perftest does not have.
-const OWN: &[&str] = &[
+pub(super) const OWN: &[&str] = &[
     "ack-dscp",
     "ack-pcp",
     "busy-poll",
@@ -90,5 +90,8 @@ pub fn add_flags(command: Command, test: Test) -> Command {
             .aliases(abbreviations.into_iter().map(String::from))
     };
     // Flags may be abbreviated, and the last one given wins.
-    command.mut_args(adapt).infer_long_args(true).args_override_self(true)
+    let command = command.mut_args(adapt).infer_long_args(true).args_override_self(true);
+    // clap's own --version takes no alias, and --ver also starts --verify-data.
+    let version = Arg::new("ver").long("ver").action(ArgAction::Version).hide(true);
+    command.version(env!("CARGO_PKG_VERSION")).arg(version)
 }
