@@ -89,7 +89,9 @@ fn terms(block: &[u8], has_validation: bool) -> Vec<(&'static str, Option<String
 pub fn exchange(channel: &mut Channel, version: f64, mtu: Mtu, settings: &Settings) -> Result<()> {
     let ours = encode(settings, mtu);
     if channel.is_client {
-        channel.send(&ours);
+        // Nothing announces the length. A SEND may be shorter than its receive, but a read of
+        // perftest's over TCP may not be short.
+        channel.send(if settings.uses_cm() { &ours[..SHORT] } else { &ours });
     }
     let theirs = [channel.receive(SHORT, PATIENCE)?, channel.take_rest()].concat();
     if !channel.is_client {
@@ -113,11 +115,11 @@ pub fn exchange(channel: &mut Channel, version: f64, mtu: Mtu, settings: &Settin
         differing.is_empty(),
         Usage(format!("the two ends need the same flags, but {}", differing.join("; ")))
     );
-    // Nothing announces the length. Over TCP, such a server takes our last 8 bytes for a key.
+    // Over TCP, a server with the short block takes our last 8 bytes for a key.
     ensure!(
         !channel.is_client || theirs.len() > SHORT || settings.uses_cm(),
-        "the peer is a perftest that was built without libmlx5, whose handshake is shorter: make \
-         xroce the server, with --reversed at both ends if it is to send"
+        "the peer is a perftest that was built without libmlx5, whose handshake is shorter: give \
+         -z at both ends, or make xroce the server"
     );
     Ok(())
 }

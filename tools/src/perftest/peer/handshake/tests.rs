@@ -92,7 +92,9 @@ fn our_parameters_are_those_of_a_perftest_with_the_same_flags() {
             let ours = converse(&format!("{line} {host}"), version.as_bytes(), &theirs);
             let opening = ours.outcome.unwrap_or_else(|error| panic!("{line}: {error}"));
             assert_eq!((opening.page, opening.mtu.bytes()), (65536, 1024));
-            assert_eq!((&ours.block[..80], ours.block.len()), (&theirs[..80], 320), "{line}");
+            // Over RDMA, a client's short block suits both builds.
+            let len = if line.ends_with("-z") && !host.is_empty() { 312 } else { 320 };
+            assert_eq!((&ours.block[..80], ours.block.len()), (&theirs[..80], len), "{line}");
             // 6.29 sends its block only to a peer that announces 6.28 or more.
             assert!(perftest_version(&ours.version).unwrap().parse::<f64>().unwrap() >= 6.28);
         }
