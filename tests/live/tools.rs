@@ -173,8 +173,12 @@ fn a_timed_run_shows_progress_and_keeps_to_its_rate_limit() {
     let [client, _] =
         lab.pair("send_bw -D 4 -s 1000 --cpu_util", "--rate_limit 1000 --rate_units p -Q 1");
     client.says("progress: ").says("CPU_Util[%]");
-    let [1000.0, messages, 0.0, _, _, cpu] = client.rows()[0][..] else { panic!("{client}") };
+    let [1000.0, messages, peak, average, _, cpu] = client.rows()[0][..] else {
+        panic!("{client}")
+    };
     assert!((1500.0..2500.0).contains(&messages) && (0.0..=100.0).contains(&cpu), "{client}");
+    // The limit is 0.95 MiB/s.
+    assert!(0.0 < average && average <= peak && peak <= 0.96, "{client}");
 }
 
 #[test]

@@ -152,7 +152,6 @@ impl Report {
     }
 
     /// Says why a run has failed or fallen short, on stderr and in the document.
-    #[allow(dead_code)]
     pub fn diagnose(&mut self, kind: &str, text: &str) {
         if self.begun {
             self.console.note(text);
@@ -173,7 +172,6 @@ impl Report {
     }
 
     /// Takes this end's counters for `-W`: once before the traffic, and then before each row.
-    #[allow(dead_code)]
     pub fn count(&mut self, counters: impl FnOnce() -> Counters) {
         if !self.watched.is_empty() {
             self.watched.read(&counters());

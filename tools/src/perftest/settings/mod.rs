@@ -92,7 +92,6 @@ impl Settings {
     }
 
     /// Takes a client's `-n`, `-D` and `-f`, unless this end was given `-n` or `-D` itself.
-    #[allow(dead_code)]
     pub fn take_length(
         &mut self,
         iters: Option<u64>,
@@ -425,6 +424,12 @@ mod tests {
             ("send_bw -q 2 --threads 2 -R", "use -z with --threads"),
             ("send_bw --cpus 3-1", "such as 2,3 or 8-11"),
             ("send_bw -s 3G", "limit of 2147483648 bytes"),
+            ("send_bw -q 2 --threads 2 --run_infinitely -W rx_bytes", "-W sees only one thread"),
+            ("send_bw -q 2 --threads 2 --mmap a", "leave out --threads"),
+            ("send_bw --rate_limit 5G --rate_units p", "leave one out"),
+            ("send_bw -D 1500ms", "whole seconds"),
+            ("send_bw --latency_gap 1", "--latency_gap is for the _lat tools"),
+            ("read_bw --send_with_imm", "is for send_bw and send_lat"),
             ("atomic_bw -s 16", "always 8 bytes"),
         ] {
             let error = settings(line).unwrap_err().to_string();

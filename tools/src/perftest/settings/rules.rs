@@ -148,6 +148,10 @@ impl Settings {
                 "--mmap holds the buffers of one thread and one peer: leave out --threads and --clients",
             ),
             (
+                !flags.report_counters.is_empty() && flags.infinite && flags.threads > 1,
+                "in an endless run -W sees only one thread: leave out --threads, or use `xroce stat`",
+            ),
+            (
                 flags.cycles && !cfg!(target_arch = "x86_64"),
                 "-C needs x86-64's cycle counter: leave it out",
             ),
