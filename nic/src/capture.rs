@@ -11,6 +11,9 @@ use xroce_transport::wire::Frame;
 const BUFFER: usize = 1 << 20;
 const BUFFERS: usize = 16;
 const RECORD_HEADER: usize = 16;
+/// A frame waits this long for others to share its write, so that the file of a process that hangs
+/// or is killed lacks no more than its last moment.
+const MAX_DELAY: Nanos = 20_000_000;
 
 /// How a capture went.
 #[derive(Debug)]
@@ -38,6 +41,10 @@ pub struct Capture {
     epoch: Nanos,
     seen: u64,
     current: Option<Batch>,
+    /// When the first frame of `current` was recorded.
+    since: Nanos,
+    /// The buffers that have come back from the writer.
+    spare: Vec<Batch>,
     full: SyncSender<Batch>,
     empty: Receiver<Batch>,
     writer: JoinHandle<(u64, io::Result<()>)>,
@@ -55,13 +62,13 @@ impl Capture {
         )?;
         let (full, to_write) = mpsc::sync_channel::<Batch>(BUFFERS);
         let (written, empty) = mpsc::sync_channel(BUFFERS);
-        for _ in 0..BUFFERS {
-            let _ = written.send(Batch { bytes: Vec::with_capacity(BUFFER), frames: 0 });
-        }
+        let buffer = |_| Batch { bytes: Vec::with_capacity(BUFFER), frames: 0 };
+        let spare = (0..BUFFERS).map(buffer).collect();
         let writer = thread::Builder::new().name("capture".into()).spawn(move || {
             let mut frames = 0;
             let outcome = to_write.iter().try_for_each(|mut batch| {
                 out.write_all(&batch.bytes)?;
+                out.flush()?;
                 frames += std::mem::take(&mut batch.frames);
                 batch.bytes.clear();
                 // The engine's side is gone only after its last batch.
@@ -70,7 +77,8 @@ impl Capture {
             });
             (frames, outcome.and_then(|()| out.flush()))
         })?;
-        Ok(Self { epoch: epoch.as_nanos() as Nanos, seen: 0, current: None, full, empty, writer })
+        let epoch = epoch.as_nanos() as Nanos;
+        Ok(Self { epoch, seen: 0, current: None, since: 0, spare, full, empty, writer })
     }
 
     pub(crate) fn record(&mut self, now: Nanos, frame: Frame<'_>) {
@@ -82,7 +90,8 @@ impl Capture {
             let _ = self.full.send(batch);
         }
         if self.current.is_none() {
-            self.current = self.empty.try_recv().ok();
+            self.current = self.spare.pop().or_else(|| self.empty.try_recv().ok());
+            self.since = now;
         }
         let Some(batch) = &mut self.current else { return };
         let (time, len) = (Duration::from_nanos(self.epoch + now), len as u32);
@@ -90,6 +99,19 @@ impl Capture {
         batch.bytes.extend_from_slice(header.as_flattened());
         frame.parts().iter().for_each(|part| batch.bytes.extend_from_slice(part));
         batch.frames += 1;
+    }
+
+    /// Hands over frames that have waited long enough. It does so only to an idle writer, since
+    /// part-filled buffers would leave a busy one less room.
+    pub(crate) fn write_if_due(&mut self, now: Nanos) {
+        if self.current.is_none() || now < self.since + MAX_DELAY {
+            return;
+        }
+        self.spare.extend(self.empty.try_iter());
+        if let Some(batch) = self.current.take_if(|_| self.spare.len() == BUFFERS - 1) {
+            // This fails only once the writer has, and `finish` reports that.
+            let _ = self.full.send(batch);
+        }
     }
 
     /// Writes what is left, and says how it went.
@@ -140,6 +162,20 @@ mod tests {
         let report = stalled_capture(BUFFERS);
         assert_eq!((report.written, report.missed), (16 * 256, 4 * 256));
         assert!(report.error.is_none());
+    }
+
+    #[test]
+    fn a_lone_frame_is_written_after_a_short_wait() {
+        let (mut file, writer) = io::pipe().unwrap();
+        let mut capture = Capture::start(writer, Duration::ZERO).unwrap();
+        capture.record(5, Frame::from(&[7; 60][..]));
+        capture.write_if_due(MAX_DELAY);
+        assert!(capture.current.is_some());
+        capture.write_if_due(5 + MAX_DELAY);
+        assert!(capture.current.is_none());
+        let mut bytes = [0; 24 + RECORD_HEADER + 60];
+        io::Read::read_exact(&mut file, &mut bytes).unwrap();
+        assert!(bytes.ends_with(&[7; 60]));
     }
 
     #[test]

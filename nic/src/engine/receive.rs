@@ -39,6 +39,9 @@ impl Engine {
             }
         });
         run.index.into_iter().for_each(|index| self.settle(index));
+        if let Some(capture) = &mut self.capture {
+            capture.write_if_due(stamp.unwrap_or_else(clock));
+        }
         let count = count - (self.counters[Counter::RxPauseFrames] - pauses) as usize;
         self.ports[usize::from(id.0)].watch_ring(link, count);
         count
