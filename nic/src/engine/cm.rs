@@ -28,7 +28,7 @@ impl Engine {
     /// Whether messages of the manager's wait to be sent.
     #[doc(hidden)]
     pub fn is_owing(&self) -> bool {
-        self.cm.deadline() == 0 || !self.endpoint.is_empty()
+        self.cm.is_owing() || !self.endpoint.is_empty()
     }
 
     /// Whether messages of the manager's wait to be sent, or its DREQs for their answers.

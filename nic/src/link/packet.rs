@@ -19,14 +19,24 @@ use super::{classic, enlarge_send_buffer, get_option, set_option};
 
 /// A ring slot: the kernel's header, then any frame of ours.
 const SLOT: usize = 4352;
+/// One that is long enough for a pause frame, and for any packet to QPs 0 to 3.
+const SHORT_SLOT: usize = 1024;
 const BLOCK: usize = 1 << 16;
-const SLOTS_PER_BLOCK: usize = BLOCK / SLOT;
+
+/// The size of a receive ring.
+#[derive(Clone, Copy)]
+struct Room {
+    frames: usize,
+    slot: usize,
+}
 
 /// The receive ring, which the kernel maps into this process.
 #[derive(Debug)]
 struct Ring {
     base: NonNull<u8>,
     blocks: usize,
+    slot: usize,
+    slots_per_block: usize,
     next: usize,
     /// That of the frame before.
     stamp: Option<Stamp>,
@@ -36,13 +46,14 @@ struct Ring {
 unsafe impl Send for Ring {}
 
 impl Ring {
-    fn map(socket: &Socket, frames: usize) -> io::Result<Self> {
-        let blocks = frames.div_ceil(SLOTS_PER_BLOCK);
+    fn map(socket: &Socket, Room { frames, slot }: Room) -> io::Result<Self> {
+        let slots_per_block = BLOCK / slot;
+        let blocks = frames.div_ceil(slots_per_block);
         let request = libc::tpacket_req {
             tp_block_size: BLOCK as u32,
             tp_block_nr: blocks as u32,
-            tp_frame_size: SLOT as u32,
-            tp_frame_nr: (blocks * SLOTS_PER_BLOCK) as u32,
+            tp_frame_size: slot as u32,
+            tp_frame_nr: (blocks * slots_per_block) as u32,
         };
         let version = libc::tpacket_versions::TPACKET_V2 as libc::c_int;
         set_option(socket, (libc::SOL_PACKET, libc::PACKET_VERSION), version)?;
@@ -56,17 +67,19 @@ impl Ring {
             libc::mmap(ptr::null_mut(), len, rights, libc::MAP_SHARED, socket.as_raw_fd(), 0)
         };
         let base = NonNull::new(base.cast()).filter(|_| base != libc::MAP_FAILED);
-        Ok(Self { base: base.ok_or_else(io::Error::last_os_error)?, blocks, next: 0, stamp: None })
+        let base = base.ok_or_else(io::Error::last_os_error)?;
+        Ok(Self { base, blocks, slot, slots_per_block, next: 0, stamp: None })
     }
 
     fn slots(&self) -> usize {
-        self.blocks * SLOTS_PER_BLOCK
+        self.blocks * self.slots_per_block
     }
 
     /// A slot, counted round the ring, and its status.
     fn slot(&self, index: usize) -> (NonNull<u8>, &AtomicU32) {
         let index = if index < self.slots() { index } else { index % self.slots() };
-        let offset = index / SLOTS_PER_BLOCK * BLOCK + index % SLOTS_PER_BLOCK * SLOT;
+        let offset =
+            index / self.slots_per_block * BLOCK + index % self.slots_per_block * self.slot;
         // SAFETY: `index` is less than the slot count, so the slot lies inside the mapping.
         let slot = unsafe { self.base.add(offset) };
         // SAFETY: a slot starts with its aligned status word, which the kernel and we only ever
@@ -97,7 +110,7 @@ impl Ring {
         let (header, bytes) = unsafe {
             (
                 slot.cast::<libc::tpacket2_hdr>().read(),
-                std::slice::from_raw_parts(slot.as_ptr(), SLOT),
+                std::slice::from_raw_parts(slot.as_ptr(), self.slot),
             )
         };
         let frame = bytes
@@ -188,18 +201,21 @@ pub fn open_for(interface: u32, ethertype: u16, group: Mac) -> io::Result<Socket
 impl PacketLink {
     /// Opens a socket on the interface with this index, with room for `frames` received frames.
     pub fn open(interface: u32, selector: Selector, frames: usize) -> io::Result<Self> {
-        Self::for_qps(interface, selector, frames, |block| (u32::from(block) << 16, 0xff_0000))
+        let room = Room { frames, slot: SLOT };
+        Self::for_qps(interface, selector, room, |block| (u32::from(block) << 16, 0xff_0000))
     }
 
     /// Opens one that hears QPs 0 to 3: the connection manager, and MRC's endpoint operations.
     pub fn for_endpoint(interface: u32, selector: Selector) -> io::Result<Self> {
-        Self::for_qps(interface, selector, 16 * SLOTS_PER_BLOCK, |_| (0, 0xff_fffc))
+        Self::for_qps(interface, selector, Room { frames: 2048, slot: SHORT_SLOT }, |_| {
+            (0, 0xff_fffc)
+        })
     }
 
     fn for_qps(
         interface: u32,
         selector: Selector,
-        frames: usize,
+        room: Room,
         number_and_mask: impl FnOnce(u8) -> (u32, u32),
     ) -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
@@ -207,33 +223,37 @@ impl PacketLink {
             socket
                 .attach_filter(&classic::filter((vlan, other_port), number_and_mask(qpn_block)))?;
         }
-        Self::with_socket(socket, (interface, libc::ETH_P_ALL as u16), frames)
+        Self::with_socket(socket, (interface, libc::ETH_P_ALL as u16), room)
     }
 
     /// Opens one that hears pause frames.
     pub fn for_pauses(interface: u32) -> io::Result<Self> {
         let socket = member(interface, Some(Pause::DESTINATION))?;
-        Self::with_socket(socket, (interface, Pause::ETHERTYPE), 4 * SLOTS_PER_BLOCK)
+        Self::with_socket(
+            socket,
+            (interface, Pause::ETHERTYPE),
+            Room { frames: 256, slot: SHORT_SLOT },
+        )
     }
 
     /// Opens one that only sends, on whichever queue the kernel has for a priority.
     pub fn for_priority(interface: u32, priority: usize) -> io::Result<Self> {
         let socket = Socket::new(Domain::PACKET, Type::RAW, None)?;
         socket.set_priority(priority as u32)?;
-        Self::with_socket(socket, (interface, 0), 1)
+        Self::with_socket(socket, (interface, 0), Room { frames: 1, slot: SLOT })
     }
 
     /// Without a protocol a socket hears nothing until it is bound, and by then it has its ring.
     fn with_socket(
         socket: Socket,
         (interface, ethertype): (u32, u16),
-        frames: usize,
+        room: Room,
     ) -> io::Result<Self> {
         // Like AF_XDP, this bypasses the qdisc and every tap, our own too.
         set_option(&socket, (libc::SOL_PACKET, libc::PACKET_QDISC_BYPASS), 1)?;
         set_option(&socket, (libc::SOL_PACKET, libc::PACKET_IGNORE_OUTGOING), 1)?;
         enlarge_send_buffer(&socket);
-        let ring = Ring::map(&socket, frames)?;
+        let ring = Ring::map(&socket, room)?;
         bind(&socket, interface, ethertype)?;
         Ok(Self {
             socket,

@@ -70,7 +70,9 @@ impl Link for Wire {
 
     fn count_drops(&mut self, counters: &mut Counters) {
         self.data.count_drops(counters);
-        self.detours.iter_mut().for_each(|(_, link)| link.count_drops(counters));
+        for link in self.shared.iter_mut().chain(self.detours.iter_mut().map(|(_, link)| link)) {
+            link.count_drops(counters);
+        }
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

@@ -4,6 +4,7 @@
 
 mod binding;
 mod message;
+mod outbox;
 mod receive;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ pub use {
 };
 
 use crate::{NEVER, Nanos, Path, Psn, ReceiveParams, Remote, SendParams, limits};
+use outbox::Outbox;
 
 /// The Q_Key of UD QPs that meet in the UDP port space.
 pub const UDP_QKEY: u32 = 0x0123_4567;
@@ -32,6 +34,8 @@ const SERVICE_TIME: u8 = 24;
 const LINGER: Nanos = 10_000_000_000;
 /// The time between the requests of an end that insists.
 const INSIST: Nanos = 50_000_000;
+/// The time between the DREQs of an end that is about to close, and cannot wait long.
+const LAST_CALLS: Nanos = 100_000_000;
 
 fn duration(code: u8) -> Nanos {
     4096 << code.clamp(14, SERVICE_TIME)
@@ -118,7 +122,30 @@ pub struct Connection {
     orphaned: bool,
 }
 
+/// How many READs and atomics may be outstanding on a connection, from one end's point of view.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Depths {
+    /// Those that this end serves.
+    pub responder_resources: u8,
+    /// Those that this end asks for.
+    pub initiator_depth: u8,
+}
+
 impl Connection {
+    /// Its depths, once the peer has spoken. As in Linux, the reply settles them for both ends.
+    /// Until there is one, they mirror the request's.
+    pub fn depths(&self) -> Option<Depths> {
+        let peer = self.peer.as_ref()?;
+        let (served, asked) = match self.listener.is_some() && !self.is_requested() {
+            true => (self.own.responder_resources, self.own.initiator_depth),
+            false => (peer.initiator_depth, peer.responder_resources),
+        };
+        Some(Depths {
+            responder_resources: served.min(limits::MAX_RD_ATOMIC),
+            initiator_depth: asked.min(limits::MAX_RD_ATOMIC),
+        })
+    }
+
     /// What its QP needs in order to receive by `path`, once the peer has spoken.
     pub fn receive_params(&self, path: Path) -> Option<ReceiveParams> {
         let peer = self.peer.as_ref()?;
@@ -126,7 +153,7 @@ impl Connection {
             self.terms.mtu,
             Some(Remote { path, qpn: peer.qpn, psn: self.own.psn }),
         );
-        params.max_dest_rd_atomic = peer.initiator_depth.min(limits::MAX_RD_ATOMIC);
+        params.max_dest_rd_atomic = self.depths()?.responder_resources;
         Some(params)
     }
 
@@ -134,7 +161,7 @@ impl Connection {
     pub fn send_params(&self) -> Option<SendParams> {
         let (peer, CmTerms { ack_timeout: timeout, retry_count, .. }) =
             (self.peer.as_ref()?, self.terms);
-        let max_rd_atomic = peer.responder_resources.min(limits::MAX_RD_ATOMIC);
+        let max_rd_atomic = self.depths()?.initiator_depth;
         Some(SendParams {
             timeout,
             retry_count,
@@ -147,6 +174,11 @@ impl Connection {
     /// Whether this end has yet to answer a request.
     pub fn is_requested(&self) -> bool {
         self.state == State::RequestReceived
+    }
+
+    /// Whether this end has accepted, and waits for the peer's RTU.
+    pub fn awaits_ready(&self) -> bool {
+        self.state == State::ReplySent
     }
 
     fn is_datagram(&self) -> bool {
@@ -176,11 +208,15 @@ pub struct ConnectionManager {
     /// Those that came to a listener, by the peer's address and its number for them.
     requests: BTreeMap<([u8; 16], u32), CmId>,
     timers: BTreeSet<(Nanos, CmId)>,
-    outbox: VecDeque<(Path, Message)>,
+    outbox: Outbox,
     events: VecDeque<(CmId, CmEvent)>,
-    /// The earliest timer, or 0 while the outbox has something.
+    /// No later than the earliest timer, and than the outbox's next message.
     deadline: Nanos,
     in_use: bool,
+    /// Everything has been destroyed, and nothing made since.
+    is_closing: bool,
+    /// How many connections wait for the answer to their DREQ.
+    disconnecting: usize,
 }
 
 impl ConnectionManager {
@@ -193,10 +229,12 @@ impl ConnectionManager {
             listeners: BTreeMap::new(),
             requests: BTreeMap::new(),
             timers: BTreeSet::new(),
-            outbox: VecDeque::new(),
+            outbox: Outbox::default(),
             events: VecDeque::new(),
             deadline: NEVER,
             in_use: false,
+            is_closing: false,
+            disconnecting: 0,
         }
     }
 
@@ -210,6 +248,7 @@ impl ConnectionManager {
 
     fn new_id(&mut self) -> Result<CmId, CmError> {
         self.in_use = true;
+        self.is_closing = false;
         while self.connections.len() + self.listeners.len() < MAX_IDS {
             let id = CmId(u32::from(self.block) << 24 | self.draw() as u32 >> 8);
             if id.0 != 0
@@ -265,15 +304,15 @@ impl ConnectionManager {
         self.deadline = self.deadline.min(time);
     }
 
-    fn send(&mut self, path: Path, message: Message) {
-        // What finds no room is lost, and is made up for like any loss.
-        self.outbox.extend((self.outbox.len() < MAX_IDS).then_some((path, message)));
+    fn answer(&mut self, path: Path, message: Message) {
+        self.outbox.push_answer(path, message);
         self.deadline = 0;
     }
 
     fn tell(&mut self, id: CmId, body: Body) {
         if let Some(&Connection { path, transaction, remote, .. }) = self.connections.get(&id) {
-            self.send(path, Message { transaction, local: id.0, remote, body });
+            self.outbox.push(path, Message { transaction, local: id.0, remote, body });
+            self.deadline = self.deadline.min(self.outbox.deadline());
         }
     }
 
@@ -281,6 +320,8 @@ impl ConnectionManager {
     fn advance(&mut self, id: CmId, state: State, body: Option<Body>) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let was_waiting = connection.listener.filter(|_| connection.is_requested());
+        self.disconnecting += usize::from(state == State::DisconnectSent);
+        self.disconnecting -= usize::from(connection.state == State::DisconnectSent);
         (connection.state, connection.said, connection.retries) =
             (state, body.clone(), connection.patience.retries);
         let is_over = connection.orphaned && state == State::Closed && body.is_none();
@@ -422,14 +463,26 @@ impl ConnectionManager {
     /// Destroys everything, as a process does that ends.
     pub fn destroy_all(&mut self) {
         self.listeners.clear();
-        Vec::from_iter(self.connections.keys().copied())
-            .into_iter()
-            .for_each(|id| self.destroy(id));
+        self.events.clear();
+        self.is_closing = true;
+        for id in Vec::from_iter(self.connections.keys().copied()) {
+            // A DREQ that is already out would be repeated too late.
+            let connection = &self.connections[&id];
+            if connection.state == State::DisconnectSent && connection.timer != NEVER {
+                self.set_timer(id, 0);
+            }
+            self.destroy(id);
+        }
     }
 
     /// How many connections wait for the answer to their DREQ.
     pub fn disconnecting(&self) -> usize {
-        self.connections.values().filter(|it| it.state == State::DisconnectSent).count()
+        self.disconnecting
+    }
+
+    /// Whether any message has yet to leave.
+    pub fn is_owing(&self) -> bool {
+        !self.outbox.is_empty()
     }
 
     /// Stops waiting for an answer.
@@ -483,13 +536,14 @@ impl ConnectionManager {
             self.set_timer(id, NEVER);
             self.handle_timeout(now, id);
         }
-        let next = self.outbox.pop_front();
+        let next = self.outbox.pop(now);
         if let Some(id) = next.as_ref().map(|(_, message)| CmId(message.local))
             && let Some(connection) = self.connections.get(&id).filter(|it| it.timer == NEVER)
         {
             let Patience { of_requester, of_replier, .. } = connection.patience;
             match connection.state {
                 State::ReplySent => self.set_timer(id, now + duration(of_replier)),
+                State::DisconnectSent if self.is_closing => self.set_timer(id, now + LAST_CALLS),
                 _ if connection.awaits_answer() => {
                     self.set_timer(id, now + duration(of_requester.min(PATIENCE.of_requester)))
                 }
@@ -497,11 +551,8 @@ impl ConnectionManager {
                 _ => {}
             }
         }
-        self.deadline = if self.outbox.is_empty() {
-            self.timers.first().map_or(NEVER, |(due, _)| *due)
-        } else {
-            0
-        };
+        let timer = self.timers.first().map_or(NEVER, |(due, _)| *due);
+        self.deadline = timer.min(self.outbox.deadline());
         next
     }
 }

@@ -55,8 +55,13 @@ impl ConnectionManager {
         };
         let stray = match (id.filter(is_peers), body) {
             (Some(id), body) => {
+                self.outbox.note_heard(peer, id.0);
+                self.deadline = self.deadline.min(self.outbox.deadline());
                 let answer = self.handle_known(now, id, (transaction, local, body))?;
-                self.send(back, Message { transaction, local: id.0, remote: local, body: answer });
+                self.answer(
+                    back,
+                    Message { transaction, local: id.0, remote: local, body: answer },
+                );
                 return None;
             }
             (None, Body::Request(terms, offer, patience)) => {
@@ -90,7 +95,7 @@ impl ConnectionManager {
 
     /// Gives a stray message its answer.
     pub fn refuse(&mut self, Stray { path, answer, .. }: Stray) {
-        self.send(path, answer);
+        self.answer(path, answer);
     }
 
     fn listener_for(&self, space: PortSpace, destination: SocketAddr) -> Option<Binding> {

@@ -120,7 +120,10 @@ fn a_connection_trades_both_ends_numbers_on_either_ip_version() {
             (send.psn, send.max_rd_atomic, send.rnr_retry),
             (receive.remote.unwrap().psn, 4, 6)
         );
-        assert_eq!((receive.remote.unwrap().qpn, receive.max_dest_rd_atomic), (Qpn::new(0x11), 2));
+        assert_eq!((receive.remote.unwrap().qpn, receive.max_dest_rd_atomic), (Qpn::new(0x11), 4));
+        let (send, receive) =
+            (theirs.send_params().unwrap(), ours.receive_params(pair.path(0)).unwrap());
+        assert_eq!((send.max_rd_atomic, receive.max_dest_rd_atomic), (2, 2));
 
         // Both hang up at once.
         [(0, client), (1, server)]
@@ -236,4 +239,91 @@ fn an_end_that_insists_finds_a_listener_that_comes_late() {
         let listener = pair.ends[1].listen(Binding::new(space, pair.addresses[1]), 1).unwrap();
         assert_eq!(pair.run(SECOND / 10)[1][0].1, Requested(listener));
     }
+}
+
+/// One end's side of a burst: it has a receive queue of 240 messages, and reads 64 a millisecond.
+#[derive(Default)]
+struct Busy {
+    queue: VecDeque<Message>,
+    dropped: usize,
+    /// How many were requested or replied to, established, and disconnected.
+    events: [usize; 3],
+}
+
+impl Pair {
+    /// Runs in steps of a millisecond until `is_done`, and says how long that took. Every
+    /// `lose_every`th message is lost.
+    fn run_busy(
+        &mut self,
+        busy: &mut [Busy; 2],
+        lose_every: usize,
+        is_done: impl Fn(&Self, &[Busy; 2]) -> bool,
+    ) -> Nanos {
+        let (start, mut sent) = (self.now, 0);
+        while !is_done(self, busy) {
+            assert!(self.now < start + 60 * SECOND, "{:?}", busy.each_ref().map(|it| it.events));
+            self.now += SECOND / 1000;
+            for end in 0..2 {
+                let (back, manager) = (self.path(end), &mut self.ends[end]);
+                let count = busy[end].queue.len().min(64);
+                for message in busy[end].queue.drain(..count) {
+                    assert!(manager.handle(self.now, back, message).is_none());
+                }
+                while let Some((id, event)) = manager.poll_event() {
+                    let kind = match event {
+                        Requested(_) => manager.accept(id, offer(0x22, b"")).map(|()| 0),
+                        Replied => manager.establish(id).map(|()| 0),
+                        Established => Ok(1),
+                        Disconnected => Ok(2),
+                        other => panic!("{other:?}"),
+                    };
+                    busy[end].events[kind.unwrap()] += 1;
+                }
+                while manager.deadline() <= self.now
+                    && let Some((_, message)) = manager.poll_transmit(self.now)
+                {
+                    sent += 1;
+                    let peer = &mut busy[1 - end];
+                    if peer.queue.len() == 240 {
+                        peer.dropped += 1;
+                    } else if sent % lose_every != 0 {
+                        peer.queue.push_back(message);
+                    }
+                }
+            }
+        }
+        self.now - start
+    }
+}
+
+#[test]
+fn bursts_of_ten_thousand_overflow_no_queue_and_lose_no_event() {
+    const COUNT: usize = 10_000;
+    for lose_every in [usize::MAX, 97] {
+        let mut pair = Pair::new(["10.0.0.1:50000", "10.0.0.2:9"]);
+        pair.ends[1].listen(Binding::new(PortSpace::Tcp, pair.addresses[1]), 1024).unwrap();
+        for _ in 0..COUNT {
+            pair.connect(PortSpace::Tcp);
+        }
+        let busy = &mut Default::default();
+        let connecting = pair.run_busy(busy, lose_every, |_, busy| busy[1].events[1] == COUNT);
+        pair.ends[0].destroy_all();
+        let closing = pair.run_busy(busy, lose_every, |pair, _| pair.ends[0].disconnecting() == 0);
+        assert_eq!(busy.each_ref().map(|it| it.events), [[COUNT, 0, 0], [COUNT; 3]]);
+        assert_eq!(busy.each_ref().map(|it| it.dropped), [0, 0]);
+        assert!(closing < SECOND, "{closing}");
+        assert!(connecting < SECOND || lose_every != usize::MAX, "{connecting}");
+    }
+}
+
+#[test]
+fn a_silent_peer_holds_up_no_other() {
+    let mut pair = Pair::new(["10.0.0.1:50000", "10.0.0.9:7"]);
+    for _ in 0..1000 {
+        pair.connect(PortSpace::Tcp);
+    }
+    pair.addresses[1] = "10.0.0.2:7".parse().unwrap();
+    let last = pair.connect(PortSpace::Tcp);
+    let sent = Vec::from_iter(std::iter::from_fn(|| pair.ends[0].poll_transmit(0)));
+    assert!(sent.len() < 100 && sent.iter().any(|(_, message)| message.local == last.0));
 }
