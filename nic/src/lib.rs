@@ -77,7 +77,7 @@ pub use xroce_transport::{
 #[doc(hidden)]
 pub use {
     device::{Audit, LinkHints},
-    engine::LongPath,
+    engine::{Lender, LongPath},
     promiscuous::Promiscuous,
     xroce_transport::{Arbiter, LldpAgent, LldpIdentity, Pacer, PauseReceiver, PauseSender, units},
 };

@@ -31,7 +31,18 @@ bitflags::bitflags! {
     }
 }
 
-/// The key, its domain, its rights or the range was wrong.
+/// Bytes of a region, as a request names them.
+#[derive(Clone, Copy, Debug)]
+pub struct Span {
+    /// The region's key.
+    pub key: u32,
+    /// The address of the first byte.
+    pub addr: u64,
+    /// How many bytes.
+    pub len: usize,
+}
+
+/// The key, its domain, its rights or the range was wrong, or the memory has gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryFault;
 
@@ -47,6 +58,8 @@ pub enum Event {
     QpFatal(Qpn),
     /// A completion found its queue full. The queue is useless, and so is each QP that adds to it.
     CqOverrun(CqId),
+    /// A QP that was [told to](crate::Adjustment::reports_first_packet) has had its first packet.
+    QpFirstPacket(Qpn),
     /// A QP has failed, and takes no more from its shared receive queue.
     QpLastReceive(Qpn),
     /// A shared receive queue has fallen below its limit, which is now 0.
@@ -54,28 +67,28 @@ pub enum Event {
 }
 
 /// The NIC around a QP. Memory is looked up on every access, since a region may go away in the
-/// middle of a message.
+/// middle of a message. It is lent for one packet's copy, which must not allocate or wait.
 pub trait Host {
-    /// The `len` bytes at `addr`, if `key` names a region of `pd` that holds them and grants
-    /// `access`.
-    fn memory(
+    /// Checks that the span's key names a region of `pd` that holds it and grants `access`.
+    fn check_memory(&self, pd: PdId, access: Access, span: Span) -> Result<(), MemoryFault>;
+
+    /// Checks a span, and lends its bytes to `copy`. After an error, what that has read is void.
+    fn read_memory<T>(
         &self,
         pd: PdId,
         access: Access,
-        key: u32,
-        addr: u64,
-        len: usize,
-    ) -> Result<&[u8], MemoryFault>;
+        span: Span,
+        copy: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, MemoryFault>;
 
-    /// The same, to change them.
-    fn memory_mut(
+    /// Checks a span, and lends its bytes to `copy` to change.
+    fn write_memory<T>(
         &mut self,
         pd: PdId,
         access: Access,
-        key: u32,
-        addr: u64,
-        len: usize,
-    ) -> Result<&mut [u8], MemoryFault>;
+        span: Span,
+        copy: impl FnOnce(&mut [u8]) -> T,
+    ) -> Result<T, MemoryFault>;
 
     /// Adds a completion to `cq`.
     fn complete(&mut self, cq: CqId, completion: Completion);
@@ -90,14 +103,14 @@ pub trait Host {
     fn raise(&mut self, event: Event);
 }
 
-/// Calls `visit` with the key, the address and the length of each piece behind `len` bytes at `offset`
-/// of a scatter/gather list, after where in those bytes the piece starts.
+/// Calls `visit` with each piece behind `len` bytes at `offset` of a scatter/gather list, after where
+/// in those bytes the piece starts.
 #[inline]
 fn walk(
     sges: &[Sge],
     mut offset: usize,
     len: usize,
-    mut visit: impl FnMut(usize, (u32, u64, usize)) -> Result<(), MemoryFault>,
+    mut visit: impl FnMut(usize, Span) -> Result<(), MemoryFault>,
 ) -> Result<(), MemoryFault> {
     let mut done = 0;
     for sge in sges {
@@ -110,7 +123,7 @@ fn walk(
         };
         let piece = room.min(len - done);
         let addr = sge.addr.checked_add(offset as u64).ok_or(MemoryFault)?;
-        visit(done, (sge.lkey, addr, piece))?;
+        visit(done, Span { key: sge.lkey, addr, len: piece })?;
         (done, offset) = (done + piece, 0);
     }
     if done == len { Ok(()) } else { Err(MemoryFault) }
@@ -124,8 +137,8 @@ pub(crate) fn gather(
     (offset, len): (usize, usize),
     out: &mut Payload<'_, '_>,
 ) -> Result<(), MemoryFault> {
-    walk(sges, offset, len, |_, (key, addr, len)| {
-        host.memory(pd, Access::empty(), key, addr, len).map(|memory| out.append(memory))
+    walk(sges, offset, len, |_, span| {
+        host.read_memory(pd, Access::empty(), span, |memory| out.append(memory))
     })
 }
 
@@ -138,9 +151,8 @@ pub(crate) fn scatter(
     offset: usize,
     data: Frame<'_>,
 ) -> Result<(), MemoryFault> {
-    walk(sges, offset, data.len(), |at, (key, addr, len)| {
-        let memory = host.memory_mut(pd, Access::LOCAL_WRITE, key, addr, len)?;
-        data.slice(at..at + len).copy_to(memory);
-        Ok(())
+    walk(sges, offset, data.len(), |at, span| {
+        let piece = data.slice(at..at + span.len);
+        host.write_memory(pd, Access::LOCAL_WRITE, span, |memory| piece.copy_to(memory))
     })
 }

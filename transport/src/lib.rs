@@ -40,7 +40,7 @@ pub use cc::{
     ParamError,
 };
 pub use counters::{Counter, CounterKind, Counters};
-pub use host::{Access, CqId, Event, Host, MemoryFault, PdId, SrqId};
+pub use host::{Access, CqId, Event, Host, MemoryFault, PdId, Span, SrqId};
 pub use mrc::{
     Ev, EvCounters, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, MAX_EVS, MAX_PLANES,
     MrcConfig, MrcError, MrcOffer, MrcParams, MrcStatus, SharedWindow, WindowId,

@@ -6,7 +6,7 @@ use crate::qp::Context;
 use crate::wire::{Extensions, Frame, Packet, Verb};
 use crate::{
     Access, Completion, CompletionKind, Counter, Host, PostError, QpConfig, Receive, ReceiveQueue,
-    Sge, SrqId, Status, limits,
+    Sge, Span, SrqId, Status, limits,
 };
 
 /// The bytes in front of a UD message that hold its IP header.
@@ -35,22 +35,35 @@ impl From<Refusal> for Counter {
     }
 }
 
-/// The memory that a peer's request names, if both the QP and the region allow `access`.
-/// An empty range needs no key.
+/// Checks that both the QP and the region allow a peer `access`. An empty span needs no key.
 #[inline]
-pub(crate) fn remote_memory<'a>(
+pub(crate) fn check_remote(
     context: &Context,
-    host: &'a mut impl Host,
+    host: &impl Host,
     access: Access,
-    (rkey, va, len): (u32, u64, usize),
-) -> Result<&'a mut [u8], Refusal> {
+    span: Span,
+) -> Result<(), Refusal> {
+    let is_allowed = context.access.contains(access)
+        && (span.len == 0 || host.check_memory(context.config.pd, access, span).is_ok());
+    if is_allowed { Ok(()) } else { Err(Refusal::Access) }
+}
+
+/// Lets `change` do what a peer asks, after the checks of [`check_remote`].
+#[inline(always)]
+pub(crate) fn write_remote<T: Default>(
+    context: &Context,
+    host: &mut impl Host,
+    access: Access,
+    span: Span,
+    change: impl FnOnce(&mut [u8]) -> T,
+) -> Result<T, Refusal> {
     if !context.access.contains(access) {
         return Err(Refusal::Access);
     }
-    if len == 0 {
-        return Ok(&mut []);
+    if span.len == 0 {
+        return Ok(T::default());
     }
-    host.memory_mut(context.config.pd, access, rkey, va, len).map_err(|_| Refusal::Access)
+    host.write_memory(context.config.pd, access, span, change).map_err(|_| Refusal::Access)
 }
 
 /// Copies a WRITE's payload to the address in its own RETH.
@@ -61,23 +74,8 @@ pub(crate) fn place_at_reth(
     host: &mut impl Host,
 ) -> Result<(), Refusal> {
     let reth = &packet.headers.reth;
-    let range = (reth.rkey.get(), reth.va.get(), packet.payload.len());
-    remote_memory(context, host, Access::REMOTE_WRITE, range).map(|it| packet.payload.copy_to(it))
-}
-
-/// The same for a READ, whose memory may be such that it cannot be written.
-#[inline]
-pub(crate) fn readable_memory<'a>(
-    context: &Context,
-    host: &'a impl Host,
-    (rkey, va, len): (u32, u64, usize),
-) -> Result<&'a [u8], Refusal> {
-    let access = Access::REMOTE_READ;
-    match len {
-        _ if !context.access.contains(access) => Err(Refusal::Access),
-        0 => Ok(&[]),
-        _ => host.memory(context.config.pd, access, rkey, va, len).map_err(|_| Refusal::Access),
-    }
+    let span = Span { key: reth.rkey.get(), addr: reth.va.get(), len: packet.payload.len() };
+    write_remote(context, host, Access::REMOTE_WRITE, span, |memory| packet.payload.copy_to(memory))
 }
 
 #[derive(Debug)]
@@ -254,10 +252,19 @@ impl Inbound {
         if opcode.has(Extensions::IMM) {
             self.hold(host)?;
         }
-        // Checking all that is left refuses an overlong message before its first byte lands.
-        let range = (rkey, va.wrapping_add(offset.into()), left);
-        let memory = remote_memory(context, host, Access::REMOTE_WRITE, range)?;
-        packet.payload.copy_in_order(&mut memory[..here], opcode.position.last);
+        let span = Span { key: rkey, addr: va.wrapping_add(offset.into()), len: here };
+        if opcode.position.first && !opcode.position.last {
+            // An overlong message is refused before its first byte lands.
+            check_remote(context, host, Access::REMOTE_WRITE, Span { len: left, ..span })?;
+        }
+        write_remote(
+            context,
+            host,
+            Access::REMOTE_WRITE,
+            span,
+            #[inline(always)]
+            |memory| packet.payload.copy_in_order(memory, opcode.position.last),
+        )?;
         if opcode.position.last {
             context.counters.bump(Counter::RxWriteRequests);
         }

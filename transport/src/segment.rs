@@ -5,7 +5,7 @@ use crate::host::gather;
 use crate::qp::Context;
 use crate::queue::Wqe;
 use crate::wire::{FrameMut, Headers, Opcode, Position, Reth, Verb};
-use crate::{Access, Data, Flow, Host, MemoryFault, Operation, Path, PdId, Psn, Qpn, Sge};
+use crate::{Access, Data, Flow, Host, MemoryFault, Operation, Path, PdId, Psn, Qpn, Sge, Span};
 
 /// The headers of the `index`th packet of a SEND or WRITE, or `None` for any other request.
 #[inline(always)]
@@ -41,26 +41,36 @@ pub(crate) fn build(
 ) -> Result<usize, MemoryFault> {
     let (start, len) = (context.mtu.offset(index) as usize, context.mtu.payload(len, index));
     let pd = context.config.pd;
-    let payload = match context.sq.data(position) {
-        _ if len == 0 => &[],
-        Data::Inline(bytes) => &bytes[start..start + len],
+    let data = context.sq.data(position);
+    let span = match data {
         // A request is as long as its list.
-        Data::List([only]) => {
+        Data::List([only]) if len > 0 => {
             let addr = only.addr.checked_add(start as u64).ok_or(MemoryFault)?;
-            host.memory(pd, Access::empty(), only.lkey, addr, len)?
+            Some(Span { key: only.lkey, addr, len })
         }
-        Data::List(sges) => {
+        Data::List(sges) if len > 0 => {
             return build_gathered((path, flow, *headers), (pd, sges), (start, len), frame, host);
         }
+        _ => None,
     };
     path.build(
         frame,
         (flow, headers),
         len,
         #[inline(always)]
-        |out| {
-            out.append(payload);
-            Ok(())
+        |out| match (span, data) {
+            (Some(span), _) => host.read_memory(
+                pd,
+                Access::empty(),
+                span,
+                #[inline(always)]
+                |memory| out.append(memory),
+            ),
+            (None, Data::Inline(bytes)) => {
+                out.append(&bytes[start..start + len]);
+                Ok(())
+            }
+            (None, Data::List(_)) => Ok(()),
         },
     )
 }

@@ -24,6 +24,15 @@ fn subject(event: &ibv_async_event) -> *mut c_void {
 impl Nic {
     #[cold]
     pub fn raise(&mut self, event: Event) -> Option<()> {
+        if let Event::QpFirstPacket(qpn) = event {
+            // It is news only to a QP that is still in RTR, or whose connection has had no RTU.
+            let qp = self.qps.get(*self.qp_by_number.get(&qpn)?).ok()?;
+            let is_in_rtr = qp.qp_base.state == IBV_QPS_RTR;
+            let established = qp.own.accepted.and_then(|it| self.establish_by_data(it));
+            if !is_in_rtr && established.is_none() {
+                return None;
+            }
+        }
         let mut qp = |qpn, kind| {
             let qp = self.qps.get(*self.qp_by_number.get(&qpn)?).ok()?;
             Some((qp.qp_base.context, Element { qp: qp.pointer() }, kind))
@@ -32,6 +41,7 @@ impl Nic {
             Event::QpAccessError(qpn) => qp(qpn, IBV_EVENT_QP_ACCESS_ERR),
             Event::QpRequestError(qpn) => qp(qpn, IBV_EVENT_QP_REQ_ERR),
             Event::QpFatal(qpn) => qp(qpn, IBV_EVENT_QP_FATAL),
+            Event::QpFirstPacket(qpn) => qp(qpn, IBV_EVENT_COMM_EST),
             Event::QpLastReceive(qpn) => qp(qpn, IBV_EVENT_QP_LAST_WQE_REACHED),
             Event::CqOverrun(id) => self
                 .cqs
@@ -72,6 +82,14 @@ impl Nic {
         }
     }
 
+    /// Whether `object` is a CQ or an SRQ of some QP's.
+    fn serves_a_qp(&mut self, object: usize) -> bool {
+        self.qps.iter().any(|qp| {
+            let ibv_qp { send_cq, recv_cq, srq, .. } = qp.qp_base;
+            [send_cq.addr(), recv_cq.addr(), srq.addr()].contains(&object)
+        })
+    }
+
     pub fn acknowledge<T>(&mut self, object: *mut T, events: u32) {
         self.unacknowledged
             .entry(object.addr())
@@ -80,9 +98,10 @@ impl Nic {
 }
 
 /// Destroys an object once its events are acknowledged: another thread may still be handling one.
+/// One that is in use is refused without that wait, as in libibverbs.
 pub fn destroy<T>(object: *mut T, body: fn(&mut Nic, *mut T) -> Result) -> Result {
     let attempt = |nic: &mut Nic| match nic.unacknowledged.get(&object.addr()) {
-        Some(1..) => Ok(false),
+        Some(1..) => require(!nic.serves_a_qp(object.addr()), BUSY).map(|()| false),
         _ => body(nic, object).map(|()| true),
     };
     while !with(attempt)? {

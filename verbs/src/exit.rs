@@ -1,6 +1,6 @@
 //! What a kernel does for a process that ends: its ACKs leave, and its peers are told.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut};
 use std::time::Duration;
@@ -12,14 +12,20 @@ use crate::abi::{guard, tell};
 use crate::nic::{Nic, current};
 use crate::progress::Shared;
 
-/// How long a signal waits for the thread, which may need a lock that the signal has interrupted.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// How long an ending process waits for the thread, which may need a lock that a signal has
+/// interrupted. Telling thousands of peers takes a part of it.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+unsafe extern "C" {
+    fn __cxa_at_quick_exit(hook: extern "C" fn(), library: *mut c_void) -> c_int;
+}
 
 /// Hooks the ways to end. A signal that the program handles or ignores is left to it.
 pub fn watch() {
-    // SAFETY: both hooks are sound at any time, and zeros are a valid `sigaction`.
+    // SAFETY: the hooks are sound at any time, and zeros are a valid `sigaction`.
     unsafe {
         libc::atexit(at_exit);
+        __cxa_at_quick_exit(at_quick_exit, null_mut());
         for signal in [SIGHUP, SIGINT, SIGPIPE, SIGTERM] {
             let mut action = MaybeUninit::<libc::sigaction>::zeroed().assume_init();
             if libc::sigaction(signal, null(), &mut action) == 0 && action.sa_sigaction == SIG_DFL {
@@ -57,10 +63,25 @@ extern "C" fn at_exit() {
     own().and_then(Shared::fatal_signal).into_iter().for_each(die);
 }
 
-/// Forked workers end this way, past `at_exit`. Their last message must still get its ACK.
+/// These ways to end are safe in a handler, where finishing is not. So the thread does that.
+extern "C" fn at_quick_exit() {
+    if let Some(shared) = own() {
+        let _ = guard(|| {
+            shared.have_thread_finish(PATIENCE);
+            Ok(())
+        });
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn _Exit(status: c_int) -> ! {
+    _exit(status)
+}
+
+/// Forked workers end this way, past `at_exit`.
 #[unsafe(no_mangle)]
 extern "C" fn _exit(status: c_int) -> ! {
-    let _ = guard(|| Ok(own().and_then(Shared::lock_soon).map(|mut nic| nic.transmit())));
+    at_quick_exit();
     loop {
         // SAFETY: it ends the process, as the function that this replaces does.
         unsafe { libc::syscall(libc::SYS_exit_group, status) };

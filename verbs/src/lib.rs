@@ -16,6 +16,7 @@ mod events;
 mod exit;
 mod memory;
 mod nic;
+mod pages;
 mod post;
 mod progress;
 mod qp;

@@ -2,11 +2,13 @@
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use xroce_nic::{Access, Region};
 
 use crate::abi::*;
 use crate::nic::{Nic, with};
+use crate::pages::{Lease, page_size};
 use crate::sys::*;
 
 /// Flags from this one up are wishes, which a device may ignore.
@@ -15,6 +17,7 @@ const FIRST_OPTIONAL: c_uint = 1 << 20;
 pub struct Mr {
     region: Region,
     flags: c_uint,
+    lease: Arc<Lease>,
 }
 
 impl Nic {
@@ -34,13 +37,14 @@ impl Nic {
         (pd, addr, length): Place,
         iova: u64,
         flags: c_uint,
+        lease: Arc<Lease>,
     ) -> Result<(ibv_mr, Mr)> {
         let (domain, start) =
             (self.pds.get(pd)?, NonNull::new(addr.cast()).unwrap_or(NonNull::dangling()));
         let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
         require(iova.checked_add(length as u64).is_some(), INVALID)?;
-        // SAFETY: `check` has found the memory mapped with these rights, and a program must keep it
-        // so while it is registered. It has no Rust references.
+        // SAFETY: `check` has found the memory mapped with these rights, and the lease keeps the
+        // engine from any page that does not stay so. It has no Rust references.
         let region = unsafe {
             self.device.register_foreign(
                 domain.own,
@@ -49,10 +53,11 @@ impl Nic {
                 Access::from_bits_truncate(flags),
             )
         }?;
+        self.device.set_lender(&region, lease.clone())?;
         let key = region.key();
         Ok((
             ibv_mr { context: domain.context, pd, addr, length, handle: key, lkey: key, rkey: key },
-            Mr { region, flags },
+            Mr { region, flags, lease },
         ))
     }
 
@@ -74,8 +79,7 @@ fn check((_, addr, length): Place, flags: c_uint) -> Result {
     } else {
         libc::MADV_POPULATE_WRITE
     };
-    // SAFETY: this only reads a setting.
-    let slack = addr.addr() % unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let slack = addr.addr() % page_size();
     // SAFETY: this advice changes no byte, and the kernel checks the range.
     let populate =
         |length| unsafe { libc::madvise(addr.wrapping_byte_sub(slack), length, advice) } == 0;
@@ -104,7 +108,8 @@ extern "C" fn ibv_reg_mr_iova2(
     let place = (pd, addr, length);
     pointer(check(place, flags).and_then(|()| {
         with(|nic| {
-            nic.register(place, iova, flags).map(|(raw, own)| nic.mrs.insert(raw, own).pointer())
+            let (raw, own) = nic.register(place, iova, flags, Lease::new(addr.addr(), length)?)?;
+            Ok(nic.mrs.insert(raw, own).pointer())
         })
     }))
 }
@@ -149,7 +154,13 @@ extern "C" fn ibv_rereg_mr(
         };
         let place = (if changed(IBV_REREG_MR_CHANGE_PD) { pd } else { old.pd }, addr, length);
         let flags = if changed(IBV_REREG_MR_CHANGE_ACCESS) { flags } else { old.own.flags };
-        let (raw, mut own) = check(place, flags).and_then(|()| nic.register(place, iova, flags))?;
+        check(place, flags)?;
+        // New rights must not reach whatever has since been mapped at the old addresses.
+        let lease = match changed(IBV_REREG_MR_CHANGE_TRANSLATION) {
+            true => Lease::new(addr.addr(), length)?,
+            false => old.own.lease.clone(),
+        };
+        let (raw, mut own) = nic.register(place, iova, flags, lease)?;
         let object = nic.mrs.get(mr)?;
         nic.device.swap_keys(&mut object.own.region, &mut own.region)?;
         **object = ibv_mr { handle: object.handle, lkey: object.lkey, rkey: object.rkey, ..raw };

@@ -113,6 +113,7 @@ fn open() -> Result<&'static Shared> {
 /// A child shares its parent's rings, so it must never touch that device.
 extern "C" fn forget() {
     CURRENT.store(null_mut(), Ordering::Release);
+    crate::pages::forget();
 }
 
 /// A program's other processes get a file each, with their process id at its end.

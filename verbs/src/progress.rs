@@ -47,6 +47,9 @@ pub struct Shared {
     is_napping: AtomicBool,
     /// The signal that is to end the process, or 0.
     fatal_signal: AtomicI32,
+    /// The process is about to end, and waits for the thread to finish.
+    is_ending: AtomicBool,
+    has_finished: AtomicBool,
     bell: Socket,
     /// The process that it belongs to. A child of `vfork` shares its memory.
     pub owner: u32,
@@ -66,6 +69,8 @@ impl Shared {
             polled,
             is_napping,
             fatal_signal,
+            is_ending: AtomicBool::new(false),
+            has_finished: AtomicBool::new(false),
             bell,
             owner: std::process::id(),
         }));
@@ -107,6 +112,20 @@ impl Shared {
         is_free
     }
 
+    /// Has the thread finish, and waits up to `patience` for that. Safe in a handler.
+    pub fn have_thread_finish(&self, patience: Duration) {
+        self.is_ending.store(true, SeqCst);
+        self.ring();
+        let start = Instant::now();
+        // A thread that has met a poisoned lock has ended.
+        while !self.has_finished.load(SeqCst)
+            && !self.nic.is_poisoned()
+            && start.elapsed() < patience
+        {
+            thread::sleep(Duration::from_micros(100));
+        }
+    }
+
     #[inline]
     pub fn fatal_signal(&self) -> Option<c_int> {
         Some(self.fatal_signal.load(Relaxed)).filter(|signal| *signal != 0)
@@ -144,11 +163,15 @@ impl Shared {
         };
         let (mut last_packet, mut last_look, mut kernel_changed) = (0, 0, false);
         loop {
-            if let Some(signal) = self.fatal_signal() {
+            if self.is_ending.load(SeqCst) || self.fatal_signal().is_some() {
                 // The lock is kept, so that the program sees nothing of this.
                 let mut nic = self.lock_soon();
                 nic.iter_mut().for_each(|nic| nic.finish());
-                crate::exit::die(signal);
+                self.fatal_signal().into_iter().for_each(crate::exit::die);
+                self.has_finished.store(true, SeqCst);
+                loop {
+                    thread::park();
+                }
             }
             let now = epoch.elapsed().as_nanos() as Nanos;
             // In this order, a program that stops polling either is seen to, or rings the bell.

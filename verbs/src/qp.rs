@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_uint};
 
+use xroce_nic::cm::CmId;
 use xroce_nic::{QpConfig, QpType, Qpn};
 
 use crate::abi::*;
@@ -16,6 +17,8 @@ pub struct Qp {
     pub signals_all: bool,
     /// Everything that the program has set.
     pub attr: ibv_qp_attr,
+    /// The connection that was accepted with it, if any.
+    pub accepted: Option<CmId>,
 }
 
 /// The plain wishes as extended ones.
@@ -51,7 +54,7 @@ impl Nic {
         };
         match (self.settings.connection, carrier) {
             (_, QpType::Mrc) => tell(
-                "RC QPs go over MRC, where bytes land in any order: a buffer's last byte does not prove that the rest has arrived",
+                "RC QPs go over MRC, where bytes land in any order: a buffer's last byte does not prove that the rest has arrived, nor does a flag in a later WRITE. Only the sender's completion or a WRITE with immediate does",
             ),
             (QpType::Mrc, QpType::Rc) => tell(
                 "the connection manager cannot ask for MRC, so its QPs stay RC: leave out -R to spray",
@@ -97,7 +100,10 @@ impl Nic {
         let attr = ibv_qp_attr { cap, ..Default::default() };
         let qp = self
             .qps
-            .insert(raw, Qp { qpn, carrier, signals_all: wishes.sq_sig_all != 0, attr })
+            .insert(
+                raw,
+                Qp { qpn, carrier, signals_all: wishes.sq_sig_all != 0, attr, accepted: None },
+            )
             .pointer();
         self.qp_by_number.insert(qpn, qp);
         wishes.cap = cap;

@@ -42,11 +42,12 @@ impl<T> Queue<T> {
 
     /// Takes out the items that are `wanted`.
     pub fn take(&mut self, wanted: impl Fn(&T) -> bool) -> VecDeque<T> {
-        let taken: VecDeque<_>;
-        (taken, self.items) = self.items.drain(..).partition(wanted);
-        if !taken.is_empty() {
-            self.settle();
+        if !self.items.iter().any(&wanted) {
+            return VecDeque::new();
         }
+        let taken;
+        (taken, self.items) = self.items.drain(..).partition(wanted);
+        self.settle();
         taken
     }
 

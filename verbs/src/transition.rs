@@ -115,9 +115,8 @@ impl Nic {
             psn: Psn::new(attr.rq_psn),
         };
         let mut params = ReceiveParams::new(mtu, Some(remote));
-        // Programs that never serve a READ ask for none, and hardware then serves one.
-        (params.max_dest_rd_atomic, params.min_rnr_timer) =
-            (attr.max_dest_rd_atomic.max(1), attr.min_rnr_timer);
+        params.max_dest_rd_atomic = attr.max_dest_rd_atomic;
+        params.min_rnr_timer = attr.min_rnr_timer;
         Ok(params)
     }
 
@@ -172,6 +171,9 @@ impl Nic {
             let mut adjustment = Adjustment::default();
             (adjustment.access, adjustment.qkey) = (Some(access), Some(qkey));
             adjustment.min_rnr_timer = Some(attr.min_rnr_timer);
+            if to == IBV_QPS_RTR {
+                adjustment.reports_first_packet = Some(carrier != QpType::Ud);
+            }
             self.device.adjust_qp(qpn, adjustment)?;
         }
         let object = self.qps.get(qp)?;

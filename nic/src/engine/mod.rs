@@ -26,7 +26,7 @@ use xroce_transport::{Counters, Gid, Mac, NEVER, Nanos, PortId, Qp, Qpn, Transit
 pub use endpoint::{EndpointConfig, ProbeAnswer};
 pub use long_path::LongPath;
 pub use port::{Direction, PortConfig, PriorityCounters};
-pub use regions::Region;
+pub use regions::{Lender, Region};
 pub use status::QpStatus;
 pub use verbs::{MAX_CQ_DEPTH, MAX_QPS, VerbsError};
 

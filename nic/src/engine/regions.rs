@@ -1,13 +1,15 @@
 //! Memory regions, and the table that checks every access to them.
 
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapOptions};
 use rand::Rng;
-use xroce_transport::{Access, PdId, RemoteAddress, Sge};
+use xroce_transport::{Access, PdId, RemoteAddress, Sge, Span};
 
-use super::VerbsError;
+use super::{Engine, VerbsError};
 
 const PAGE: usize = 4096;
 
@@ -52,6 +54,40 @@ impl Region {
     }
 }
 
+/// The keeper of a program's own memory, which may go away while it is registered.
+pub trait Lender: std::fmt::Debug + Send + Sync {
+    /// Asks for the bytes at these addresses, for one packet's copy. If it says yes, they stay as
+    /// they are until [`end`](Self::end).
+    fn begin(&self, addresses: Range<usize>, writes: bool) -> bool;
+
+    /// Ends the copy, and says whether it has reached the right memory throughout.
+    fn end(&self) -> bool;
+}
+
+impl Engine {
+    /// Has `lender` asked before each copy to or from a region of the program's own memory.
+    #[doc(hidden)]
+    pub fn set_lender(
+        &mut self,
+        region: &Region,
+        lender: Arc<dyn Lender>,
+    ) -> Result<(), VerbsError> {
+        let entry =
+            self.resources.regions.entry(region.key).ok_or(VerbsError::Unknown("region"))?;
+        entry.storage.lender = Some(lender);
+        Ok(())
+    }
+}
+
+/// A copy that a lender has allowed. If the copy panics, dropping this still ends it.
+struct Loan<'a>(&'a dyn Lender);
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        self.0.end();
+    }
+}
+
 /// A region's bytes.
 #[derive(Debug)]
 pub(super) struct Storage {
@@ -64,6 +100,7 @@ pub(super) struct Storage {
     /// Whether every access goes to its first bytes.
     is_folded: bool,
     is_writable: bool,
+    lender: Option<Arc<dyn Lender>>,
 }
 
 // SAFETY: its own bytes go with it, and a program that lends some has vouched for them.
@@ -84,12 +121,28 @@ impl Storage {
     fn map(size: usize, options: &mut MmapOptions) -> Result<Self, VerbsError> {
         let mut map = options.len(size).map_anon().map_err(|_| VerbsError::OutOfMemory(size))?;
         let start = NonNull::from(&mut map[..]).cast();
-        Ok(Self { start, size, iova: None, _owner: Some(map), is_folded: false, is_writable: true })
+        Ok(Self {
+            start,
+            size,
+            iova: None,
+            _owner: Some(map),
+            is_folded: false,
+            is_writable: true,
+            lender: None,
+        })
     }
 
     pub fn foreign(memory: NonNull<[u8]>, iova: u64, is_writable: bool) -> Self {
         let (start, size) = (memory.cast(), memory.len());
-        Self { start, size, iova: Some(iova), _owner: None, is_folded: false, is_writable }
+        Self {
+            start,
+            size,
+            iova: Some(iova),
+            _owner: None,
+            is_folded: false,
+            is_writable,
+            lender: None,
+        }
     }
 
     /// Where a range starts, if it lies within the bytes. No more than that is ever lent, since a
@@ -98,6 +151,27 @@ impl Storage {
     fn locate(&self, offset: usize, len: usize) -> Option<*mut u8> {
         offset.checked_add(len).filter(|end| *end <= self.size)?;
         Some(self.start.as_ptr().wrapping_add(if self.is_folded { 0 } else { offset }))
+    }
+
+    /// Runs `copy` on the start of a range, if that lies within the bytes and its lender agrees.
+    #[inline(always)]
+    fn lend<T>(
+        &self,
+        offset: usize,
+        len: usize,
+        writes: bool,
+        copy: impl FnOnce(*mut u8) -> T,
+    ) -> Option<T> {
+        let start = self.locate(offset, len).filter(|_| self.is_writable || !writes)?;
+        let loan = match self.lender.as_deref() {
+            Some(lender) if lender.begin(start.addr()..start.addr() + len, writes) => {
+                Some(Loan(lender))
+            }
+            Some(_) => return None,
+            None => None,
+        };
+        let result = copy(start);
+        loan.is_none_or(|loan| ManuallyDrop::new(loan).0.end()).then_some(result)
     }
 
     #[inline]
@@ -126,7 +200,7 @@ struct Entry {
 impl Entry {
     /// Where `addr` lies in it, for whoever has the domain and the rights.
     #[inline(always)]
-    fn offset(&self, (pd, access): (PdId, Access), addr: u64) -> Option<usize> {
+    fn offset(&self, pd: PdId, access: Access, addr: u64) -> Option<usize> {
         let is_allowed = self.pd == pd && self.access.contains(access);
         usize::try_from(addr.wrapping_sub(self.addr)).ok().filter(|_| is_allowed)
     }
@@ -223,23 +297,50 @@ impl Regions {
         self.slots[self.slot(key)].as_ref().filter(|entry| entry.key == key)
     }
 
-    /// Checks key, domain, rights and range, and only then lends the bytes.
+    /// Checks key, domain, rights and range.
     #[inline(always)]
-    pub fn read(&self, rights: (PdId, Access), key: u32, addr: u64, len: usize) -> Option<&[u8]> {
-        let entry = self.find(key)?;
-        entry.storage.part(entry.offset(rights, addr)?, len)
+    pub fn check(&self, pd: PdId, access: Access, span: Span) -> Option<()> {
+        let entry = self.find(span.key)?;
+        entry.storage.locate(entry.offset(pd, access, span.addr)?, span.len).map(drop)
     }
 
-    /// The same, to change them.
+    /// Checks key, domain, rights and range, and only then lends the bytes to `copy`.
     #[inline(always)]
-    pub fn write(
+    pub fn read<T>(
+        &self,
+        pd: PdId,
+        access: Access,
+        span: Span,
+        copy: impl FnOnce(&[u8]) -> T,
+    ) -> Option<T> {
+        let entry = self.find(span.key)?;
+        entry.storage.lend(
+            entry.offset(pd, access, span.addr)?,
+            span.len,
+            false,
+            #[inline(always)]
+            // SAFETY: the range lies within bytes that are the region's own, or vouched for.
+            |start| copy(unsafe { std::slice::from_raw_parts(start, span.len) }),
+        )
+    }
+
+    /// Like [`read`](Self::read), but `copy` may change the bytes.
+    #[inline(always)]
+    pub fn write<T>(
         &mut self,
-        rights: (PdId, Access),
-        key: u32,
-        addr: u64,
-        len: usize,
-    ) -> Option<&mut [u8]> {
-        let entry = self.entry(key)?;
-        entry.storage.part_mut(entry.offset(rights, addr)?, len)
+        pd: PdId,
+        access: Access,
+        span: Span,
+        copy: impl FnOnce(&mut [u8]) -> T,
+    ) -> Option<T> {
+        let entry = self.find(span.key)?;
+        entry.storage.lend(
+            entry.offset(pd, access, span.addr)?,
+            span.len,
+            true,
+            #[inline(always)]
+            // SAFETY: as in `read`. They may be written, and `self` is borrowed exclusively.
+            |start| copy(unsafe { std::slice::from_raw_parts_mut(start, span.len) }),
+        )
     }
 }

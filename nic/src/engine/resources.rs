@@ -4,7 +4,9 @@ use std::collections::VecDeque;
 
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 use xroce_transport::{Access, Completion, CqId, Event, Host, MemoryFault, PdId};
-use xroce_transport::{QpError, Qpn, Receive, ReceiveQueue, SharedWindow, SrqId, Status, WindowId};
+use xroce_transport::{
+    QpError, Qpn, Receive, ReceiveQueue, SharedWindow, Span, SrqId, Status, WindowId,
+};
 
 use super::VerbsError;
 use super::regions::Regions;
@@ -128,27 +130,30 @@ impl Default for Resources {
 
 impl Host for Resources {
     #[inline(always)]
-    fn memory(
-        &self,
-        pd: PdId,
-        access: Access,
-        key: u32,
-        addr: u64,
-        len: usize,
-    ) -> Result<&[u8], MemoryFault> {
-        self.regions.read((pd, access), key, addr, len).ok_or(MemoryFault)
+    fn check_memory(&self, pd: PdId, access: Access, span: Span) -> Result<(), MemoryFault> {
+        self.regions.check(pd, access, span).ok_or(MemoryFault)
     }
 
     #[inline(always)]
-    fn memory_mut(
+    fn read_memory<T>(
+        &self,
+        pd: PdId,
+        access: Access,
+        span: Span,
+        copy: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, MemoryFault> {
+        self.regions.read(pd, access, span, copy).ok_or(MemoryFault)
+    }
+
+    #[inline(always)]
+    fn write_memory<T>(
         &mut self,
         pd: PdId,
         access: Access,
-        key: u32,
-        addr: u64,
-        len: usize,
-    ) -> Result<&mut [u8], MemoryFault> {
-        self.regions.write((pd, access), key, addr, len).ok_or(MemoryFault)
+        span: Span,
+        copy: impl FnOnce(&mut [u8]) -> T,
+    ) -> Result<T, MemoryFault> {
+        self.regions.write(pd, access, span, copy).ok_or(MemoryFault)
     }
 
     #[inline]

@@ -142,7 +142,7 @@ fn every_reason_to_drop_a_frame_has_its_counter() {
         (Counter::DropIpChecksum, flipped(22, 1, true)),
         (Counter::DropBadLength, flipped(39, 4, true)),
         (Counter::RxIcrcEncapsulated, flipped(71, 1, false)),
-        (Counter::DropBadOpcode, flipped(42, 0x15, true)),
+        (Counter::DropBadOpcode, flipped(42, 0x40, true)),
         (Counter::DropBadOpcode, flipped(42, 0x20, true)),
         (Counter::DropBadVersion, flipped(43, 1, true)),
         (Counter::DropBadPkey, flipped(45, 1, true)),

@@ -150,3 +150,20 @@ fn invalid_requests_get_a_fatal_nak() {
         );
     }
 }
+
+#[test]
+fn an_opcode_that_rc_lacks_is_refused_in_its_turn() {
+    // 0x1c is FLUSH, and 0x1d ATOMIC WRITE.
+    for code in [0x15].into_iter().chain(0x18..=0x1f) {
+        let mut script = Script::new(QpType::Rc);
+        script.inject(script.request(code, 1, 0, 0), &[1; 24]);
+        assert_eq!(script.acks(), [(Syndrome::Nak(Nak::Sequence), 0)], "{code:#x}");
+        write_byte(&mut script, 0, 0);
+        script.inject(script.request(code, 0, 0, 0), &[1; 24]);
+        assert_eq!((script.acks(), script.state()), (vec![(ACK, 0)], QpState::Rts), "{code:#x}");
+        script.inject(script.request(code, 1, 0, 0), &[1; 24]);
+        assert_eq!(script.acks(), [(Syndrome::Nak(Nak::InvalidRequest), 1)], "{code:#x}");
+        assert_eq!(script.host.engine.poll_event(), Some(Event::QpRequestError(script.qp)));
+        assert!(script.state() == QpState::Error && script.memory().iter().all(|byte| *byte == 0));
+    }
+}

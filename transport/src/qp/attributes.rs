@@ -283,6 +283,8 @@ pub struct Adjustment {
     pub qkey: Option<u32>,
     /// The code of the wait that RNR NAKs ask for, from RTR on.
     pub min_rnr_timer: Option<u8>,
+    /// Whether its peer's next packet raises [`Event::QpFirstPacket`](crate::Event::QpFirstPacket).
+    pub reports_first_packet: Option<bool>,
 }
 
 /// Why a QP could not be made or changed.

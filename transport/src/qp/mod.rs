@@ -17,8 +17,8 @@ use crate::rc::{Requester, Responder};
 use crate::wire::{Bth, FrameMut, Network, Packet, Service, Verb};
 use crate::{
     Access, Class, Congestion, CongestionState, Counter, Counters, Data, DcqcnParams, Event, Host,
-    MrcParams, NEVER, Nanos, Operation, Path, PortId, PostError, Qpn, SendRequest, Sge, Status,
-    unreliable,
+    MrcParams, NEVER, Nanos, Operation, Path, PortId, PostError, Qpn, SendRequest, Sge, Span,
+    Status, unreliable,
 };
 
 /// The kinds of packet that a QP sends, which a NIC schedules apart.
@@ -73,6 +73,8 @@ pub struct Qp {
     requester: Option<Requester>,
     /// On UC and UD, how many packets of the oldest request have gone.
     sent: u32,
+    /// Its peer's next packet raises an event.
+    reports_first_packet: bool,
     /// Set on a connected QP once it has its port's parameters.
     notifier: Option<Notifier>,
     /// Likewise, if it has congestion control.
@@ -94,6 +96,7 @@ impl Qp {
             responder: None,
             requester: None,
             sent: 0,
+            reports_first_packet: false,
             notifier: None,
             reaction: None,
             mrc_params: None,
@@ -166,6 +169,7 @@ impl Qp {
                 self.mrc.take().iter_mut().for_each(|mrc| mrc.stop(&self.context, host));
                 self.context.sq.clear();
                 self.inbound.clear();
+                self.reports_first_packet = false;
                 (self.remote, self.responder, self.requester) = (None, None, None);
                 (self.notifier, self.reaction) = (None, None);
             }
@@ -199,7 +203,9 @@ impl Qp {
     }
 
     /// Changes settings, and not its state.
-    pub fn adjust(&mut self, Adjustment { access, qkey, min_rnr_timer }: Adjustment) {
+    pub fn adjust(&mut self, adjustment: Adjustment) {
+        let Adjustment { access, qkey, min_rnr_timer, reports_first_packet } = adjustment;
+        self.reports_first_packet = reports_first_packet.unwrap_or(self.reports_first_packet);
         self.context.access = access.unwrap_or(self.context.access);
         self.context.qkey = qkey.unwrap_or(self.context.qkey);
         if let Some((responder, code)) = self.responder.as_mut().zip(min_rnr_timer) {
@@ -297,8 +303,10 @@ impl Qp {
         let access =
             if request.operation.fetches() { Access::LOCAL_WRITE } else { Access::empty() };
         let pd = self.config().pd;
-        let mut used = sges.iter().filter(|sge| sge.len > 0);
-        used.any(|sge| host.memory(pd, access, sge.lkey, sge.addr, sge.len as usize).is_err())
+        let spans =
+            sges.iter().map(|sge| Span { key: sge.lkey, addr: sge.addr, len: sge.len as usize });
+        let mut used = spans.filter(|span| span.len > 0);
+        used.any(|span| host.check_memory(pd, access, span).is_err())
             .then_some(Status::LocalProtection)
     }
 
@@ -369,6 +377,10 @@ impl Qp {
         }
         if verb == Verb::Cnp {
             return self.handle_cnp(now);
+        }
+        if self.reports_first_packet {
+            self.reports_first_packet = false;
+            host.raise(Event::QpFirstPacket(self.qpn()));
         }
         let Self { context, inbound, .. } = self;
         if let Some(mrc) = &mut self.mrc {

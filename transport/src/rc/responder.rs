@@ -5,11 +5,12 @@
 
 use std::collections::VecDeque;
 
-use crate::placement::{Inbound, Refusal, readable_memory, remote_memory};
+use crate::placement::{Inbound, Refusal, check_remote, write_remote};
 use crate::qp::{Context, Fatal};
 use crate::wire::{Aeth, FrameMut, Headers, Nak, Opcode, Packet, Position, Service};
 use crate::wire::{Syndrome, Verb};
-use crate::{Access, Class, Counter, Event, Host, Mtu, Psn, ReceiveParams, Remote, limits};
+use crate::{Access, Class, Counter, Event, Host, MemoryFault, Mtu, Psn, ReceiveParams, Remote};
+use crate::{Span, limits};
 
 #[derive(Clone, Copy, Debug)]
 enum Answer {
@@ -87,7 +88,12 @@ pub(crate) struct Responder {
 
 impl Responder {
     pub fn new(expected: Psn, params: &ReceiveParams) -> Self {
-        let max_fetches = params.max_dest_rd_atomic.into();
+        // Linux's rxe_qp_from_attr rounds both depths up to a power of two, so a requester that was
+        // given this depth may have that many outstanding.
+        let max_fetches = match usize::from(params.max_dest_rd_atomic) {
+            0 => 0,
+            depth => depth.next_power_of_two(),
+        };
         Self {
             expected,
             msn: 0,
@@ -145,6 +151,7 @@ impl Responder {
                     self.owed = Some(Syndrome::ACK);
                 }
             }),
+            Verb::Reserved => Err(Refusal::Invalid),
             _ if inbound.in_message() => Err(Refusal::Invalid),
             _ => self.fetch(headers, context, host),
         };
@@ -190,7 +197,8 @@ impl Responder {
             if len as usize > limits::MAX_MESSAGE {
                 return Err(Refusal::Invalid);
             }
-            readable_memory(context, host, (rkey, va, len as usize))?;
+            let span = Span { key: rkey, addr: va, len: len as usize };
+            check_remote(context, host, Access::REMOTE_READ, span)?;
             context.counters.bump(Counter::RxReadRequests);
             (Answer::Read { rkey, va, len, wanted: len }, context.mtu.packets(len))
         } else {
@@ -282,7 +290,7 @@ impl Responder {
         let fetch = &mut self.fetches[self.due];
         let (index, psn) = (fetch.next, fetch.psn.plus(fetch.next));
         let mut headers = Headers::new(Opcode::ATOMIC_ACK, remote.qpn, psn);
-        let mut payload: &[u8] = &[];
+        let mut span = Span { key: 0, addr: 0, len: 0 };
         match fetch.answer {
             Answer::Atomic { original } => headers.original = original.into(),
             Answer::Read { rkey, va, wanted, .. } => {
@@ -290,27 +298,31 @@ impl Responder {
                     Position { first: index == fetch.start, last: index + 1 == fetch.stop };
                 let opcode = Opcode::data(Service::Rc, Verb::ReadResponse, position, false);
                 headers = Headers::new(opcode.ok_or(Fatal)?, remote.qpn, psn);
-                let va = va.wrapping_add(context.mtu.offset(index).into());
-                let range = (rkey, va, context.mtu.payload(wanted, index));
-                match readable_memory(context, host, range) {
-                    Ok(memory) => payload = memory,
-                    Err(refusal) => {
-                        // The region went away under the READ: refuse from this packet on.
-                        self.fetches.clear();
-                        (self.due, self.expected) = (0, psn);
-                        return self.refuse(refusal, context, host).map(|()| 0);
-                    }
-                }
+                let addr = va.wrapping_add(context.mtu.offset(index).into());
+                span = Span { key: rkey, addr, len: context.mtu.payload(wanted, index) };
             }
         }
         headers.aeth = Aeth::new(Syndrome::ACK, fetch.msn);
+        let built = remote.path.build(frame, (None, &headers), span.len, |out| match span.len {
+            0 => Ok(()),
+            _ if !context.access.contains(Access::REMOTE_READ) => Err(MemoryFault),
+            _ => host.read_memory(context.config.pd, Access::REMOTE_READ, span, |memory| {
+                out.append(memory);
+            }),
+        });
+        let Ok(len) = built else {
+            // The memory went away under the READ: refuse from this packet on.
+            self.fetches.clear();
+            (self.due, self.expected) = (0, psn);
+            return self.refuse(Refusal::Access, context, host).map(|()| 0);
+        };
         if !fetch.answered {
-            context.counters.add(Counter::TxDataBytes, payload.len() as u64);
+            context.counters.add(Counter::TxDataBytes, span.len as u64);
         }
         fetch.next += 1;
         fetch.answered |= !fetch.is_due();
         self.skip_answered();
-        Ok(remote.path.build_with(frame, &headers, payload))
+        Ok(len)
     }
 }
 
@@ -324,14 +336,16 @@ fn execute_atomic(
     if !atomic.va.get().is_multiple_of(8) {
         return Err(Refusal::Invalid);
     }
-    let range = (atomic.rkey.get(), atomic.va.get(), 8);
-    let memory = remote_memory(context, host, Access::REMOTE_ATOMIC, range)?;
-    let word = memory.first_chunk_mut().ok_or(Refusal::Access)?;
-    let original = u64::from_ne_bytes(*word);
-    if headers.opcode.verb == Verb::FetchAdd {
-        *word = original.wrapping_add(atomic.swap_add.get()).to_ne_bytes();
-    } else if atomic.compare == original {
-        *word = atomic.swap_add.get().to_ne_bytes();
-    }
-    Ok(original)
+    let span = Span { key: atomic.rkey.get(), addr: atomic.va.get(), len: 8 };
+    let original = write_remote(context, host, Access::REMOTE_ATOMIC, span, |memory| {
+        let word = memory.first_chunk_mut()?;
+        let original = u64::from_ne_bytes(*word);
+        if headers.opcode.verb == Verb::FetchAdd {
+            *word = original.wrapping_add(atomic.swap_add.get()).to_ne_bytes();
+        } else if atomic.compare == original {
+            *word = atomic.swap_add.get().to_ne_bytes();
+        }
+        Some(original)
+    });
+    original?.ok_or(Refusal::Access)
 }

@@ -50,7 +50,7 @@ pub enum Verb {
     EndpointRequest,
     /// The answer to that.
     EndpointResponse,
-    /// An opcode in MRC's range that has no meaning.
+    /// An opcode in RC's or MRC's range that has no meaning here, such as FLUSH. A responder refuses it.
     Reserved,
 }
 
@@ -121,13 +121,13 @@ const UD_BASE: u8 = 0x60;
 const MRC_BASE: u8 = 0xc0;
 
 /// The low five bits of an opcode mean the same in every service.
-const fn operation(low: u8) -> Option<(Verb, Position, u16)> {
+const fn operation(low: u8) -> (Verb, Position, u16) {
     const RETH: u16 = Extensions::RETH.bits();
     const AETH: u16 = Extensions::AETH.bits();
     const IMM: u16 = Extensions::IMM.bits();
     const IETH: u16 = Extensions::IETH.bits();
     const DATA: u16 = Extensions::PAYLOAD.bits();
-    Some(match low {
+    match low {
         0x00 => (Verb::Send, Position::FIRST, DATA),
         0x01 => (Verb::Send, Position::MIDDLE, DATA),
         0x02 => (Verb::Send, Position::LAST, DATA),
@@ -151,17 +151,17 @@ const fn operation(low: u8) -> Option<(Verb, Position, u16)> {
         0x14 => (Verb::FetchAdd, Position::ONLY, Extensions::ATOMIC.bits()),
         0x16 => (Verb::Send, Position::LAST, IETH | DATA),
         0x17 => (Verb::Send, Position::ONLY, IETH | DATA),
-        _ => return None,
-    })
+        _ => (Verb::Reserved, Position::ONLY, DATA),
+    }
 }
 
 /// Every packet of an MRC WRITE says where it goes. A control packet's header passes as payload.
 const fn mrc_operation(low: u8) -> (Verb, Position, u16) {
     let verb = match (low, operation(low)) {
-        (0x06..=0x0b, Some((verb, position, extensions))) => {
+        (0x06..=0x0b, (verb, position, extensions)) => {
             return (verb, position, extensions | Extensions::METH.union(Extensions::RETH).bits());
         }
-        (0x11, Some(ack)) => return ack,
+        (0x11, ack) => return ack,
         (0x18, _) => Verb::EndpointRequest,
         (0x19, _) => Verb::EndpointResponse,
         (0x1c, _) => Verb::Sack,
@@ -178,11 +178,11 @@ const fn describe(code: u8) -> Option<Opcode> {
         0x20..=0x2b => (Service::Uc, operation(code - UC_BASE), 0),
         0x64 | 0x65 => (Service::Ud, operation(code - UD_BASE), Extensions::DETH.bits()),
         // A CNP's 16 reserved bytes pass as payload.
-        0x81 => (Service::Cnp, Some((Verb::Cnp, Position::ONLY, Extensions::PAYLOAD.bits())), 0),
-        0xc0..=0xdf => (Service::Mrc, Some(mrc_operation(code - MRC_BASE)), 0),
+        0x81 => (Service::Cnp, (Verb::Cnp, Position::ONLY, Extensions::PAYLOAD.bits()), 0),
+        0xc0..=0xdf => (Service::Mrc, mrc_operation(code - MRC_BASE), 0),
         _ => return None,
     };
-    let Some((verb, position, extensions)) = row else { return None };
+    let (verb, position, extensions) = row;
     let extensions = Extensions::from_bits_retain(extensions | deth);
     Some(Opcode { code, service, verb, position, extensions })
 }
@@ -273,6 +273,7 @@ impl Opcode {
 impl fmt::Display for Opcode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.service {
+            Service::Rc if self.verb == Verb::Reserved => "",
             Service::Rc => "RC_",
             Service::Uc => "UC_",
             Service::Ud => "UD_",

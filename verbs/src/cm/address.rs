@@ -116,7 +116,22 @@ impl Nic {
     }
 }
 
-/// A thread of its own waits for ARP, so that a dead peer holds up no event loop.
+/// The way that a thread is finding: from a given address or from any, to a peer's.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Search {
+    source: Option<IpAddr>,
+    destination: IpAddr,
+}
+
+/// An id that waits for a search.
+pub struct Seeker {
+    id: Handle,
+    /// As in `Id::search`.
+    number: u64,
+    destination: SocketAddr,
+}
+
+/// A thread waits for ARP, so that a dead peer holds up no event loop. The ids of a burst share it.
 pub fn resolve(id: Handle, source: Option<SocketAddr>, wanted: SocketAddr) -> Result {
     with(|nic| {
         let own = &nic.cm.ids.get(id)?.own;
@@ -132,36 +147,47 @@ pub fn resolve(id: Handle, source: Option<SocketAddr>, wanted: SocketAddr) -> Re
             false => nic.on_device(wanted.ip())?,
         };
         nic.cm.searches += 1;
-        let (own, number, address) =
-            (&mut nic.cm.ids.get(id)?.own, nic.cm.searches, id.expose_provenance());
-        let (source, destination) = (own.source, (destination, wanted.port()).into());
-        let body = move || {
-            search((std::ptr::with_exposed_provenance_mut(address), number), source, destination)
-        };
-        without_signals(|| Ok(std::thread::Builder::new().spawn(body)?))?;
+        let (own, number) = (&mut nic.cm.ids.get(id)?.own, nic.cm.searches);
+        let source = own.source.map(|it| it.ip()).filter(|it| !it.is_unspecified());
+        let search = Search { source, destination };
+        if !nic.cm.seekers.contains_key(&search) {
+            without_signals(|| Ok(std::thread::Builder::new().spawn(move || search.run())?))?;
+        }
         own.search = Some(number);
+        let seeker = Seeker { id, number, destination: (destination, wanted.port()).into() };
+        nic.cm.seekers.entry(search).or_default().push(seeker);
         Ok(())
     })?;
     complete(id)
 }
 
-fn search(
-    (id, number): (Handle, u64),
-    source: Option<SocketAddr>,
-    destination: SocketAddr,
-) -> Result {
-    const EPHEMERAL: u16 = 0xc000;
-    let found =
-        ah::resolve(source.map(|it| it.ip()).filter(|it| !it.is_unspecified()), destination.ip());
-    // Nothing is ever sent to this port, so it need not be claimed.
-    let port = source.map_or(number as u16 | EPHEMERAL, |it| it.port());
-    with(|nic| {
-        nic.cm.ids.get(id)?.own.search.take_if(|own| *own == number).ok_or(INVALID)?;
+impl Search {
+    fn run(self) -> Result {
+        let found = ah::resolve(self.source, self.destination);
+        with(|nic| {
+            for seeker in nic.cm.seekers.remove(&self).unwrap_or_default() {
+                // This fails only for an id that has been destroyed meanwhile.
+                let _ = seeker.report(nic, found);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Seeker {
+    /// Tells its id which source address the search has found, or why none.
+    fn report(self, nic: &mut Nic, found: Result<IpAddr>) -> Result {
+        const EPHEMERAL: u16 = 0xc000;
+        let Self { id, number, destination } = self;
+        let own = &mut nic.cm.ids.get(id)?.own;
+        own.search.take_if(|own| *own == number).ok_or(INVALID)?;
+        // Nothing is ever sent to this port, so it need not be claimed.
+        let port = own.source.map_or(number as u16 | EPHEMERAL, |it| it.port());
         match found.and_then(|address| nic.place(id, (address, port).into(), Some(destination))) {
             Ok(()) => nic.announce(id, RDMA_CM_EVENT_ADDR_RESOLVED, 0),
             Err(Fault(code)) => nic.announce(id, RDMA_CM_EVENT_ADDR_ERROR, -code),
         }
-    })
+    }
 }
 
 pub fn resolve_route(id: Handle) -> Result {

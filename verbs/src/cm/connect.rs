@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_uint};
 use std::net::Ipv4Addr;
 
-use xroce_nic::cm::{CM_QP, CmId, CmOffer, CmTerms, Connection, UDP_QKEY, reason};
+use xroce_nic::cm::{CM_QP, CmId, CmOffer, CmTerms, Connection, Depths, UDP_QKEY, reason};
 use xroce_nic::{Flow, Qpn, limits};
 
 use super::events::complete;
@@ -20,8 +20,8 @@ const BACKLOG: usize = 1024;
 const SERVER_START: u64 = 1_000_000_000;
 /// In a count of READs: as many as the device has.
 const ANY: u8 = 0xff;
-/// 0.64 ms. Linux asks for 655 ms, which makes one late receive look like a hang.
-const RNR_TIMER: u8 = 12;
+/// 655 ms, as in Linux. Programs count on it: a few retries then outlast any late receive.
+const RNR_TIMER: u8 = 0;
 
 impl Nic {
     fn connection_id(&mut self, id: Handle) -> Result<CmId> {
@@ -65,10 +65,13 @@ impl Nic {
             return Ok((attr, mask));
         }
         let vector = self.route_vector(id);
-        let Ok(Connection { terms, own, peer: Some(peer), .. }) = self.connection(id) else {
+        let accepted = self.cm.ids.get(id)?.own.accepted_depths;
+        let Ok(connection @ Connection { terms, own, peer: Some(peer), .. }) = self.connection(id)
+        else {
             return require(state == IBV_QPS_INIT, INVALID).map(|()| (attr, mask));
         };
-        let fetches = if peer.initiator_depth > 0 {
+        let settled = connection.depths().ok_or(INVALID)?;
+        let fetches = if settled.responder_resources > 0 {
             IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC
         } else {
             0
@@ -76,8 +79,9 @@ impl Nic {
         (attr.qp_access_flags, attr.ah_attr) = (IBV_ACCESS_REMOTE_WRITE | fetches, vector?);
         (attr.path_mtu, attr.dest_qp_num) = (terms.mtu.code().into(), peer.qpn.get());
         (attr.rq_psn, attr.sq_psn) = (own.psn.get(), peer.psn.get());
-        attr.max_dest_rd_atomic = peer.initiator_depth.min(limits::MAX_RD_ATOMIC);
-        attr.max_rd_atomic = peer.responder_resources.min(limits::MAX_RD_ATOMIC);
+        let depths = accepted.unwrap_or(settled);
+        attr.max_dest_rd_atomic = depths.responder_resources;
+        attr.max_rd_atomic = depths.initiator_depth;
         (attr.timeout, attr.retry_cnt) = (timeout.unwrap_or(terms.ack_timeout), terms.retry_count);
         (attr.rnr_retry, attr.min_rnr_timer) = (peer.rnr_retry, RNR_TIMER);
         Ok((attr, mask))
@@ -168,15 +172,29 @@ impl Nic {
         self.attach(id, connection)
     }
 
+    /// Lets a QP's first packet stand for the RTU, if its connection still waits for that.
+    pub fn establish_by_data(&mut self, connection: CmId) -> Option<()> {
+        self.device.cm().connection(connection).filter(|it| it.awaits_ready())?;
+        let id = *self.cm.by_connection.get(&connection)?;
+        self.cm.ids.get(id).ok()?.own.expects_notify = true;
+        self.device.cm().establish(connection).ok()
+    }
+
     fn accept(&mut self, id: Handle, param: Option<&rdma_conn_param>) -> Result {
         let connection = self.connection(id)?;
         let peer = connection.peer.as_ref().filter(|_| connection.is_requested()).ok_or(INVALID)?;
         let most = [peer.initiator_depth, peer.responder_resources];
         let offer = self.offer(id, param, most)?;
-        if self.cm.ids.get(id)?.ps == RDMA_PS_TCP {
-            self.advance_qp(id, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS])?;
-        }
         let connection = self.connection_id(id)?;
+        let object = self.cm.ids.get(id)?;
+        if object.ps == RDMA_PS_TCP {
+            let CmOffer { responder_resources, initiator_depth, .. } = offer;
+            object.own.accepted_depths = Some(Depths { responder_resources, initiator_depth });
+            self.advance_qp(id, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS])?;
+            if let Some(&qp) = self.qp_by_number.get(&offer.qpn) {
+                self.qps.get(qp)?.own.accepted = Some(connection);
+            }
+        }
         self.device
             .cm()
             .accept(connection, offer)
@@ -243,6 +261,9 @@ extern "C" fn rdma_establish(id: Handle) -> c_int {
 extern "C" fn rdma_notify(id: Handle, event: ibv_event_type) -> c_int {
     status(with(|nic| {
         require(event == IBV_EVENT_COMM_EST && nic.connection(id)?.listener.is_some(), INVALID)?;
+        if std::mem::take(&mut nic.cm.ids.get(id)?.own.expects_notify) {
+            return Ok(());
+        }
         establish(nic, id).or(Err(Fault(libc::EISCONN)))
     }))
 }

@@ -17,11 +17,8 @@ use crate::sys::*;
 type OwnCq = (*mut ibv_cq, *mut ibv_comp_channel);
 
 impl Nic {
-    /// A CQ with a channel, for a program that has `given` none.
-    fn own_cq(&mut self, id: Handle, given: *mut ibv_cq, depth: u32) -> Result<OwnCq> {
-        if !given.is_null() {
-            return Ok(Default::default());
-        }
+    /// A CQ with a channel, for a program that has given none.
+    fn own_cq(&mut self, id: Handle, depth: u32) -> Result<OwnCq> {
         let context = self.cm.ids.get(id)?.verbs;
         let channel = self.create_channel(context)?;
         let raw = ibv_cq_ex {
@@ -37,7 +34,7 @@ impl Nic {
         Ok((cq, channel))
     }
 
-    /// Destroys the QP, and the CQs that were made for it.
+    /// Destroys the QP, and the CQs that the id names, as librdmacm does whoever has made them.
     fn strip(&mut self, id: Handle) -> Result {
         let object = &mut **self.cm.ids.get(id)?;
         let qp = std::mem::take(&mut object.qp);
@@ -54,17 +51,22 @@ impl Nic {
     }
 
     fn equip(&mut self, id: Handle, wishes: &mut ibv_qp_init_attr_ex) -> Result {
-        let send = self.own_cq(id, wishes.send_cq, wishes.cap.max_send_wr)?;
+        if wishes.send_cq.is_null() && self.cm.ids.get(id)?.send_cq.is_null() {
+            let made = self.own_cq(id, wishes.cap.max_send_wr)?;
+            let object = &mut **self.cm.ids.get(id)?;
+            (object.send_cq, object.send_cq_channel) = made;
+        }
+        if wishes.recv_cq.is_null() && self.cm.ids.get(id)?.recv_cq.is_null() {
+            let made = self.own_cq(id, wishes.cap.max_recv_wr)?;
+            let object = &mut **self.cm.ids.get(id)?;
+            (object.recv_cq, object.recv_cq_channel) = made;
+        }
         let object = &mut **self.cm.ids.get(id)?;
-        (object.send_cq, object.send_cq_channel) = send;
-        let receive = self.own_cq(id, wishes.recv_cq, wishes.cap.max_recv_wr)?;
-        let object = &mut **self.cm.ids.get(id)?;
-        (object.recv_cq, object.recv_cq_channel) = receive;
         if wishes.comp_mask & IBV_QP_INIT_ATTR_PD == 0 || wishes.pd.is_null() {
             (wishes.pd, wishes.comp_mask) = (object.pd, wishes.comp_mask | IBV_QP_INIT_ATTR_PD);
         }
-        wishes.send_cq = if wishes.send_cq.is_null() { send.0 } else { wishes.send_cq };
-        wishes.recv_cq = if wishes.recv_cq.is_null() { receive.0 } else { wishes.recv_cq };
+        wishes.send_cq = if wishes.send_cq.is_null() { object.send_cq } else { wishes.send_cq };
+        wishes.recv_cq = if wishes.recv_cq.is_null() { object.recv_cq } else { wishes.recv_cq };
         wishes.srq = if wishes.srq.is_null() { object.srq } else { wishes.srq };
         // A REQ cannot ask for MRC.
         let qp = self.create_qp(wishes, QpType::Rc)?;
@@ -77,6 +79,12 @@ impl Nic {
     fn create_id_qp(&mut self, id: Handle, wishes: &mut ibv_qp_init_attr_ex) -> Result {
         let object = self.cm.ids.get(id)?;
         require(object.qp.is_null() && !object.verbs.is_null(), INVALID)?;
+        // A program may put its CQs in the id, but then must not name others.
+        let agree = |ours: *mut ibv_cq, given: *mut ibv_cq| {
+            ours.is_null() || given.is_null() || ours == given
+        };
+        require(agree(object.send_cq, wishes.send_cq), INVALID)?;
+        require(agree(object.recv_cq, wishes.recv_cq), INVALID)?;
         require(wishes.qp_type == object.qp_type, UNSUPPORTED)?;
         self.equip(id, wishes).or_else(|fault| self.strip(id).and(Err(fault)))
     }

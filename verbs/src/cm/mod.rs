@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 
 use nix::unistd::{Pid, gettid};
 use xroce_nic::Nanos;
-use xroce_nic::cm::{CmId, PortSpace};
+use xroce_nic::cm::{CmId, Depths, PortSpace};
 use xroce_nic::host::CmPort;
 
 use crate::abi::*;
@@ -21,6 +21,7 @@ use crate::nic::{Nic, with};
 use crate::queue::Queue;
 use crate::sys::*;
 use crate::table::Table;
+use address::{Search, Seeker};
 use events::Notice;
 
 type Handle = *mut rdma_cm_id;
@@ -41,6 +42,8 @@ pub struct Cm {
     home: Option<(*mut ibv_context, *mut ibv_pd)>,
     /// How many ids have searched for a peer.
     searches: u64,
+    /// The searches that are under way, and who waits for each.
+    seekers: HashMap<Search, Vec<Seeker>>,
 }
 
 #[derive(Default)]
@@ -52,6 +55,10 @@ struct Id {
     port: Option<CmPort>,
     /// Its connection, or its listener.
     connection: Option<CmId>,
+    /// What the program has given to `rdma_accept`, which holds for its QP before the reply leaves.
+    accepted_depths: Option<Depths>,
+    /// Data has established it, and the program has yet to pass on the event that says so.
+    expects_notify: bool,
     route: Option<Box<ibv_sa_path_rec>>,
     tos: u8,
     ack_timeout: Option<u8>,
