@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use nix::sys::signal::Signal;
+use tempfile::TempDir;
 
 use crate::rig::{Host, Lab, Output, Process, XROCE, decode, project, run, until};
 
@@ -58,6 +59,43 @@ fn pair(lab: &Lab, server: &str, client: &str) -> [Output; 2] {
 #[track_caller]
 fn alike(lab: &Lab, command: &str) -> [Output; 2] {
     pair(lab, command, &format!("{command} 10.0.0.2"))
+}
+
+/// The last two kinds of message in a capture, of the connection manager's.
+fn last_messages(pcap: &Path) -> Vec<String> {
+    let frames = decode(pcap);
+    let mut kinds = Vec::from_iter(frames.iter().filter_map(|frame| frame["cm"].as_str()));
+    kinds.dedup();
+    kinds[kinds.len().saturating_sub(2)..].iter().map(|kind| kind.to_string()).collect()
+}
+
+/// Compiles one of the C programs beside this file, where any user and any guest can run it.
+pub struct Program {
+    folder: TempDir,
+}
+
+impl Program {
+    pub fn build(name: &str) -> Self {
+        let folder = tempfile::tempdir_in("/var/tmp").unwrap();
+        run(&format!(
+            "cd {}; chmod 755 .; cc -O1 -o program {}/tests/live/{name}.c -libverbs -lrdmacm",
+            folder.path().display(),
+            project().display()
+        ))
+        .ok();
+        Self { folder }
+    }
+
+    pub fn command(&self, arguments: &str) -> String {
+        format!("{}/program {arguments}", self.folder.path().display())
+    }
+
+    /// The command that runs every case of `verbs_memory.c` on the host with this address.
+    pub fn memory_command(&self, address: &str) -> String {
+        let library = self.folder.path().join("bytes.so").display().to_string();
+        run(&format!("echo 'char bytes[4 << 20];' | cc -shared -fPIC -xc -o {library} -")).ok();
+        self.command(&format!("{address} {library}"))
+    }
 }
 
 #[test]
@@ -128,7 +166,7 @@ fn a_program_that_a_signal_ends_tells_its_peer_and_completes_its_capture() {
         program.await_output(sign);
         program.signal(Signal::SIGTERM);
         assert_eq!(program.finish().status, None);
-        assert_eq!(decode(&pcap).last().unwrap()["cm"], "DREQ");
+        assert_eq!(last_messages(&pcap), ["DREQ", "DREP"]);
     };
     let server = serve(&lab.server, "rping -s");
     interrupt("rping -c -v -a 10.0.0.2", "rdma-ping-1:");
@@ -193,7 +231,9 @@ fn flags_reach_the_wire_and_stat_sees_the_program() {
     let client = lab
         .client
         .xroce(&format!("exec --datapath packet --pcap {} {command} 10.0.0.2", pcap.display()));
-    finish([client, server])[0].says("last byte does not prove");
+    finish([client, server])[0]
+        .says("last byte does not prove")
+        .says("nor does a flag in a later WRITE");
     let frames = decode(&pcap);
     let writes = Vec::from_iter(frames.iter().filter(|frame| {
         frame["opcode"]
@@ -234,12 +274,7 @@ fn what_is_missing_is_named() {
 fn objects_events_and_the_thread_behave() {
     require!(root);
     let lab = Lab::new();
-    let program = lab.file("verbs").display().to_string();
-    run(&format!(
-        "cc -O1 -o {program} {}/tests/live/verbs.c -libverbs -lrdmacm",
-        project().display()
-    ))
-    .ok();
+    let program = Program::build("verbs");
     for case in "refusals events batches threads late ports worker background deregister leaks link"
         .split(' ')
     {
@@ -247,9 +282,90 @@ fn objects_events_and_the_thread_behave() {
         if case == "leaks" && std::env::var_os("XROCE_CHECKER").is_some() {
             continue;
         }
-        let command = format!("exec {} {case}", checked(&program));
+        let command = format!("exec {}", checked(&program.command(case)));
         print!("{}", lab.client.xroce(&command).finish().ok().stdout);
     }
+}
+
+#[test]
+fn a_peer_reaches_no_memory_but_the_registered_pages() {
+    require!(root);
+    let (lab, program) = (Lab::new(), Program::build("verbs_memory"));
+    let command = program.memory_command("10.0.0.1");
+    // An ordinary user, who may not be able to read the build's folder.
+    let library = program.folder.path().join("libxroce_verbs.so");
+    std::fs::copy(Path::new(XROCE).with_file_name("libxroce_verbs.so"), &library).unwrap();
+    let user = "setpriv --reuid 65534 --regid 65534 --clear-groups \
+                --inh-caps +net_raw --ambient-caps +net_raw";
+    let preload = format!("env LD_PRELOAD={}", library.display());
+    let output = lab.client.start(&format!("{user} {preload} {command}")).finish().ok();
+    assert!(output.says("traffic passed").stderr.is_empty(), "{output}");
+
+    // As under systemd's MemoryDenyWriteExecute, which Linux has had since 6.3.
+    let hardened = format!("{} {command} unmapped freed", program.command("hardened"));
+    lab.client.xroce(&format!("exec {hardened}")).finish().ok().says("freed passed");
+}
+
+#[test]
+fn connections_behave_as_in_linux() {
+    require!(root);
+    let (lab, program) = (Lab::new(), Program::build("verbs_connections"));
+    let command = format!("exec {}", checked(&program.command("10.0.0.1")));
+    lab.client.xroce(&command).finish().ok().says("rtr passed");
+}
+
+fn serve_burst(lab: &Lab, program: &Program, count: usize) -> Process {
+    let command = program.command(&format!("10.0.0.2 {count} serve"));
+    let mut server = lab.server.xroce(&format!("exec {command}"));
+    server.await_output("may connect");
+    server
+}
+
+#[test]
+fn bursts_of_connects_and_disconnects_lose_no_event() {
+    require!(root);
+    let (lab, program) = (Lab::new(), Program::build("verbs_burst"));
+    for ending in ["disconnect", "exit"] {
+        let server = serve_burst(&lab, &program, 10_000);
+        let client = format!("exec {}", program.command(&format!("10.0.0.2 10000 {ending}")));
+        finish([lab.client.xroce(&client), server])[1].says("10000 came and went");
+    }
+}
+
+#[test]
+fn requests_that_overflow_a_stopped_servers_socket_are_counted_and_repeated() {
+    require!(root);
+    let (lab, program) = (Lab::new(), Program::build("verbs_burst"));
+    let server = serve_burst(&lab, &program, 2500);
+    let received = || lab.server.sh("cat /sys/class/net/eth0/statistics/rx_packets");
+    server.signal(Signal::SIGSTOP);
+    let mut client = lab.client.xroce(&format!("exec {}", program.command("10.0.0.2 2500 hang")));
+    until("all have been sent", || received().trim().parse::<u32>().unwrap() > 2500);
+    server.signal(Signal::SIGCONT);
+    client.await_output("2500 established");
+    lab.server.xroce("stat").finish().ok().says("host_rx_ring_full");
+    client.signal(Signal::SIGTERM);
+    server.finish().ok().says("2500 came and went");
+}
+
+#[test]
+fn a_capture_is_complete_however_the_program_ends_and_while_it_hangs() {
+    require!(root);
+    let (lab, program) = (Lab::new(), Program::build("verbs_burst"));
+    let start = |ending: &str| {
+        let (pcap, server) = (lab.file(ending), serve_burst(&lab, &program, 1));
+        let command = program.command(&format!("10.0.0.2 1 {ending}"));
+        let mut client = lab.client.xroce(&format!("exec --pcap {} {command}", pcap.display()));
+        client.await_output("established");
+        (pcap, [client, server])
+    };
+    for ending in ["_exit", "quick_exit"] {
+        let (pcap, ends) = start(ending);
+        finish(ends);
+        assert_eq!(last_messages(&pcap), ["DREQ", "DREP"], "{ending}");
+    }
+    let (pcap, _ends) = start("hang");
+    until("the capture has the RTU", || last_messages(&pcap) == ["REP", "RTU"]);
 }
 
 /// What the real libraries may keep: these take no object of ours.

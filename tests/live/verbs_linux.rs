@@ -2,7 +2,7 @@
 
 use crate::guest::{ADDRESS, Guest};
 use crate::rig::{Lab, Output, is_quick};
-use crate::verbs::{PERFTEST, finish, serve};
+use crate::verbs::{PERFTEST, Program, finish, serve};
 
 /// Runs a program with xroce as the client, and then as the server. `command` gets a GID index, and
 /// at the client the server's address. Returns each client's output.
@@ -19,11 +19,26 @@ fn both_roles(
     [ours, theirs]
 }
 
+/// What our own C programs expect of xroce is what Linux does, and bursts pass between the two.
+fn check_own_programs(lab: &Lab, guest: &Guest, [memory, connections, burst]: &[Program; 3]) {
+    guest.sh(&memory.memory_command(ADDRESS)).says("traffic passed");
+    guest.sh(&connections.command(ADDRESS)).says("rtr passed");
+
+    let command = |server: &str, role: &str| burst.command(&format!("{server} 100 {role}"));
+    let mut server = guest.start(&command(ADDRESS, "serve"));
+    server.await_output("may connect");
+    finish([lab.client.xroce(&format!("exec {}", command(ADDRESS, "_exit"))), server]);
+    let server = serve(&lab.client, &command("10.0.0.1", "serve"));
+    finish([guest.start(&command("10.0.0.1", "_exit")), server]);
+}
+
 #[test]
 fn programs_and_the_connection_manager_pass_in_both_roles() {
     require_guest!();
     let lab = Lab::bridged();
+    let programs = ["verbs_memory", "verbs_connections", "verbs_burst"].map(Program::build);
     let guest = Guest::boot(&lab);
+    check_own_programs(&lab, &guest, &programs);
     for service in ["rc", "uc", "ud", "srq"] {
         let pingpong = |gid, host: Option<&str>| {
             format!("ibv_{service}_pingpong -g {gid} -n 32 {}", host.unwrap_or_default())
