@@ -35,7 +35,8 @@ struct Quantity<'a> {
 }
 
 impl<'a> Quantity<'a> {
-    fn read(text: &'a str) -> Result<Self, UnitError> {
+    /// `examples` are what an error suggests for text that is no quantity at all.
+    fn read(text: &'a str, examples: &str) -> Result<Self, UnitError> {
         let trimmed = text.trim();
         let trimmed = trimmed.strip_prefix('+').unwrap_or(trimmed);
         if let Some(digits) = trimmed.strip_prefix("0x").or(trimmed.strip_prefix("0X")) {
@@ -58,7 +59,10 @@ impl<'a> Quantity<'a> {
             Ok(number) if number.is_finite() => {
                 Ok(Self { digits, number, unit: without_spaces(rest).to_lowercase() })
             }
-            _ => refuse(text, "does not start with a number from 0 up"),
+            _ => refuse(
+                text,
+                format!("does not start with a number from 0 up: write it as in {examples}"),
+            ),
         }
     }
 
@@ -86,7 +90,7 @@ fn without_spaces(text: &str) -> String {
 /// The number in `text`, if it has no unit. It is for settings that come from perftest or NVIDIA,
 /// where a bare number has a unit of its own.
 pub fn bare_number(text: &str) -> Option<f64> {
-    let quantity = Quantity::read(text).ok()?;
+    let quantity = Quantity::read(text, "5").ok()?;
     quantity.unit.is_empty().then_some(quantity.number)
 }
 
@@ -139,7 +143,7 @@ fn is_in_bytes(text: &str) -> bool {
 
 /// Reads a rate as [`Rate`] does, but in bits a second and without its limits.
 pub(crate) fn parse_bps(text: &str) -> Result<f64, UnitError> {
-    let quantity = Quantity::read(text)?;
+    let quantity = Quantity::read(text, "\"100G\" or \"500 Mb/s\"")?;
     if is_in_bytes(text) {
         return refuse(text, "looks like bytes a second: give bits, as in \"100 Gb/s\"");
     }
@@ -192,7 +196,7 @@ pub fn show_size(bytes: u64) -> String {
 
 /// Reads `1.5 ms`, `300us`, `2 s` and the like, up to a day.
 pub fn parse_time(text: &str) -> Result<Nanos, UnitError> {
-    let Quantity { number, unit, .. } = Quantity::read(text)?;
+    let Quantity { number, unit, .. } = Quantity::read(text, "\"1.5 ms\" or \"2 s\"")?;
     let nanos = match &*unit {
         "" if number == 0.0 => 0.0,
         "ns" | "nsec" => 1.0,
@@ -224,7 +228,7 @@ pub fn parse_seconds(text: &str) -> Result<Nanos, UnitError> {
 /// Reads a size of up to 4 GiB: bytes as in `4096` or `0x1000`, powers of 1000 as in `150KB`, or
 /// powers of 1024 as in `1 MiB` and, after perftest and nccl-tests, `64K`.
 pub fn parse_size(text: &str) -> Result<u64, UnitError> {
-    let quantity = Quantity::read(text)?;
+    let quantity = Quantity::read(text, "4096, 64K or 1M")?;
     let unit = match quantity.split_prefix() {
         (0, "" | "b" | "byte" | "bytes") => {
             if quantity.may_group_thousands() {
@@ -281,7 +285,7 @@ impl FromStr for Mtu {
 
 /// Reads `1%` or `0.01`.
 pub fn parse_probability(text: &str) -> Result<f64, UnitError> {
-    let Quantity { number, unit, .. } = Quantity::read(text)?;
+    let Quantity { number, unit, .. } = Quantity::read(text, "\"1%\" or 0.01")?;
     match (number, &*unit) {
         (..=100.0, "%") => Ok(number / 100.0),
         (..1.0, "") => Ok(number),
@@ -351,6 +355,9 @@ mod tests {
             (parse_time("25 h").unwrap_err(), "limit of a day"),
             (parse_size("65.536").unwrap_err(), "write 65536"),
             (parse_size("64.000 B").unwrap_err(), "write 64000"),
+            (parse_size("lots").unwrap_err(), "as in 4096, 64K or 1M"),
+            (parse_time("soon").unwrap_err(), "as in \"1.5 ms\""),
+            (rate("fast"), "as in \"100G\""),
             (parse_size("1.5").unwrap_err(), "whole number of bytes"),
             (parse_size("0x10K").unwrap_err(), "without a unit"),
             (parse_size("3 Mbit").unwrap_err(), "not a size"),
