@@ -30,6 +30,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Command, FromArgMatches, Subcommand};
+use xroce_nic::text::printable;
 
 use console::{Console, Usage};
 use perftest::Test;
@@ -117,7 +118,10 @@ fn run(matches: &ArgMatches) -> anyhow::Result<ExitCode> {
 #[doc(hidden)]
 pub fn main() -> ExitCode {
     run(&command().get_matches_from(arguments())).unwrap_or_else(|error| {
-        Console::Terminal.note(format_args!("error: {error:#}"));
+        // An error may quote a file's name, or what a peer said.
+        for line in format!("error: {error:#}").lines() {
+            Console::Terminal.note(printable(line));
+        }
         ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
     })
 }

@@ -192,7 +192,7 @@ pub fn run(flags: &Flags) -> Result<()> {
         );
     }
     let (instances, problems) = gather(flags)?;
-    problems.iter().for_each(|problem| console.warn(problem));
+    problems.iter().for_each(|problem| console.warn(plain(problem)));
     match (flags.json, flags.prometheus) {
         (true, _) => console.result(json(&instances))?,
         _ if instances.is_empty() => console.note(
