@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::rig::{Lab, Output, Process, project, run};
+use crate::rig::{Lab, Output, Process, XROCE, project, run};
 
 /// The payload's share of a full frame on the wire.
 const PAYLOAD: f64 = 4096.0 / (4096.0 + 82.0);
@@ -66,6 +66,21 @@ fn a_long_path_is_measured_at_its_rate_and_no_ring_overflows() {
             assert!(diagnoses(&document).is_empty(), "{client}");
         }
     }
+}
+
+#[test]
+fn a_collective_fills_a_long_path_too() {
+    require!(root);
+    let line = Line::new(200, 50);
+    let [root, _] = [(0, &line.lab.server), (1, &line.lab.client)]
+        .map(|(rank, host)| {
+            let job = "permutation -b 8M -e 8M -n 2 -w 1 --root 10.0.0.2 --json";
+            host.start(&format!("env RANK={rank} WORLD_SIZE=2 {XROCE} collective {job}"))
+        })
+        .map(|rank| rank.finish().ok());
+    // A fixed window would give 0.084 Gb/s.
+    let gigabits = 8.0 * root.json()["rows"][0]["algbw"].as_f64().unwrap();
+    assert!((0.12..0.2).contains(&gigabits), "{root}");
 }
 
 #[test]

@@ -60,7 +60,7 @@ fn loss_is_repaired_packet_by_packet_and_silence_ends_the_run() {
     );
     lab.drop_roce("");
     let [client, _] = lab.start("write_bw -c MRC -u 8", "").map(Process::finish);
-    client.fails(1, &["RoCE packets"]);
+    client.fails(1, &["A filter drops RoCE", "the peer saw 0"]);
 }
 
 #[test]

@@ -133,7 +133,7 @@ fn rc_survives_loss_and_the_wire_gets_the_blame() {
         );
     }
     let [client, _] = lab.start("send_bw -c UD -n 422 --rate_limit 0.5", "").map(Process::finish);
-    client.ok().says(&format!("2 of 422 messages of {} bytes were lost", largest_mtu()));
+    client.ok().says("2 of 422 messages were lost");
 }
 
 #[test]

@@ -8,12 +8,15 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use xroce_fabric::collective::{Connection, Job, Rank};
 use xroce_nic::host::Interface;
-use xroce_nic::{Access, Device, MrcConfig, MrcParams, Mtu, PathConfig, Psn, QpType, Qpn};
+use xroce_nic::{
+    Access, Device, DeviceConfig, MrcConfig, MrcParams, Mtu, PathConfig, Psn, QpType, Qpn,
+};
 use xroce_nic::{ReceiveParams, Remote, RemoteAddress, SendParams};
 
 use super::Flags;
 use super::launcher::Launch;
 use super::member::Member;
+use super::span::Span;
 use crate::console::Console;
 use crate::perftest::MrcHello;
 use crate::routing::{self, Routing};
@@ -45,7 +48,11 @@ struct Offer {
 }
 
 /// The interface is the one with the address at which the ranks meet, if that is an Ethernet.
-fn open(flags: &Flags, launch: &Launch, member: &Member) -> Result<(Device, Option<IpAddr>)> {
+fn choose_device(
+    flags: &Flags,
+    launch: &Launch,
+    member: &Member,
+) -> Result<(DeviceConfig, Option<IpAddr>)> {
     let of_root =
         |root: &String| (&**root, 0).to_socket_addrs().into_iter().flatten().map(|it| it.ip());
     let mut own = member
@@ -64,7 +71,7 @@ fn open(flags: &Flags, launch: &Launch, member: &Member) -> Result<(Device, Opti
     config.dcqcn = flags.dcqcn.clone().unwrap_or_default();
     let address = meeting
         .filter(|(name, address)| *name == config.interface && address.is_ipv6() == flags.ipv6);
-    Ok((Device::open(&config)?, address.map(|(_, address)| address)))
+    Ok((config, address.map(|(_, address)| address)))
 }
 
 struct Connector<'a> {
@@ -111,7 +118,17 @@ pub fn connect(
     host: String,
     member: &mut Member,
 ) -> Result<(Device, Rank, Vec<Card>)> {
-    let (mut device, address) = open(flags, launch, member)?;
+    let (config, address) = choose_device(flags, launch, member)?;
+    let mut device = Device::open(&config)?;
+    let (mut job, mut mrc) = (job.clone(), MrcConfig::default());
+    let span = Span::agree(member, launch.ranks, &device)?;
+    if let Some(Span { packets, bytes, .. }) = span {
+        let frames = 2 * (device.window(None) + packets) as usize;
+        device = Device::with_larger_rings(vec![device], &config, frames)?.remove(0);
+        job.depth = job.depth_for(bytes);
+        mrc.mpr = 32;
+        mrc.max_wimm = mrc.max_wimm.max(job.depth.min(1024) as u16);
+    }
     routing.follow_lab(&device)?;
     device.roce_conflict().into_iter().for_each(|conflict| Console::Terminal.warn(conflict));
     let mtu = flags.mtu.map_or(device.mtu(), |asked| asked.min(device.mtu()));
@@ -126,8 +143,7 @@ pub fn connect(
         datapath: device.datapath().datapath.name().into(),
         mtu: routing.fit_mtu(mtu, &device, Console::Terminal)?.bytes(),
     };
-    let (mut rank, mrc) =
-        (Rank::new(job, launch.rank, &mut device)?, routing.mrc(MrcConfig::default())?);
+    let (mut rank, mrc) = (Rank::new(&job, launch.rank, &mut device)?, routing.mrc(mrc)?);
     let (RemoteAddress { addr, rkey }, mut peers) =
         (rank.buffer(), BTreeMap::<_, [Vec<u32>; 2]>::from([(0, Default::default())]));
     for Connection { peer, sends, qps, .. } in rank.connections() {
@@ -169,6 +185,11 @@ pub fn connect(
             let connected =
                 connector.connect((*qp, Qpn::new(*other)), theirs, sender * job.qps + nth);
             connected.with_context(|| format!("cannot connect to rank {peer}"))?;
+        }
+    }
+    for Connection { peer, qps, .. } in rank.connections().iter().filter(|it| it.sends) {
+        if let Some((span, theirs)) = span.zip(offers.get(peer)) {
+            span.cover(&mut device, qps, theirs.card.addresses[0], window.min(theirs.window))?;
         }
     }
     Ok((device, rank, offers.into_values().map(|offer| offer.card).collect()))

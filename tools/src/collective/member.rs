@@ -88,6 +88,11 @@ impl Member {
         self.line.stream.local_addr().ok().map(|address| address.ip().to_canonical())
     }
 
+    /// The least round trip to the hub in nanoseconds, or 0.
+    pub fn round_trip(&self) -> u64 {
+        xroce_nic::host::tcp_round_trip(&self.line.stream).map_or(0, |time| time.as_nanos() as u64)
+    }
+
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.line.stream.as_fd()
     }

@@ -5,6 +5,7 @@ mod flags;
 mod hub;
 mod launcher;
 mod member;
+mod span;
 pub mod table;
 
 use std::time::Duration;

@@ -26,7 +26,7 @@ mod setup;
 mod spread;
 mod team;
 mod traffic;
-mod window;
+pub mod window;
 mod workload;
 
 use std::fmt;

@@ -149,7 +149,7 @@ fn choose_window(
         Peer::Perftest { .. } => None,
     };
     let least = device.window(None).min(theirs.unwrap_or(u32::MAX));
-    Window::new(settings, device, mtu, least, round_trip)
+    Window::new(settings, window::link_rate(device), mtu, least, round_trip)
 }
 
 /// The way for the `index`th QP. An MRC QP gets all the paths, and others one each, in turn.

@@ -10,7 +10,7 @@ use super::peer::Channel;
 use super::settings::{SECOND, Settings};
 
 /// A shorter round trip may be the hosts' own, and leaves the window as it is.
-const LONG: Nanos = 500_000;
+pub const LONG: Nanos = 500_000;
 const PINGS: usize = 3;
 const PING_PATIENCE: Duration = Duration::from_millis(400);
 /// perftest's default for `-u`, and the largest that MRC has.
@@ -37,34 +37,34 @@ pub struct Window {
 /// The kernel has timed the handshake. If that went to another address, or not over TCP, it may
 /// have taken another path.
 pub fn round_trip(device: &Device, channel: &Channel, address: IpAddr) -> Nanos {
-    let ping = || {
-        let mut pinger = Pinger::open(&device.interface().name, address).ok()?;
-        (0..PINGS).map_while(|_| pinger.ping(0, PING_PATIENCE)).min()
-    };
     let is_same_path = channel.addresses().is_ok_and(|(_, peer)| peer == address);
-    let time = match channel.round_trip() {
-        Some(time) if is_same_path => Some(time),
-        of_handshake => ping().or(of_handshake),
-    };
-    time.map_or(0, |time| time.as_nanos() as Nanos)
+    match channel.round_trip().map(|time| time.as_nanos() as Nanos) {
+        Some(time) if is_same_path => time,
+        of_handshake => ping(device, address).or(of_handshake).unwrap_or(0),
+    }
+}
+
+/// The least round trip of a few pings.
+pub fn ping(device: &Device, address: IpAddr) -> Option<Nanos> {
+    let mut pinger = Pinger::open(&device.interface().name, address).ok()?;
+    let least = (0..PINGS).map_while(|_| pinger.ping(0, PING_PATIENCE)).min()?;
+    Some(least.as_nanos() as Nanos)
+}
+
+/// The bits a second of all of a device's planes.
+pub fn link_rate(device: &Device) -> f64 {
+    let planes = (0..device.planes().len() as u8).map(|plane| device.port(PortId(plane)).0);
+    planes.map(|port| port.rate.bps()).sum()
+}
+
+/// How many packets of `payload` bytes fill a round trip at `rate` bits a second.
+pub fn packets_on_path(rate: f64, round_trip: Nanos, payload: usize) -> u64 {
+    (rate / 8.0 * round_trip as f64 / SECOND as f64 / payload as f64) as u64
 }
 
 impl Window {
-    /// The window for a path of this `mtu`, to a peer whose ring allows `least`.
+    /// The window on a link of `link_rate` bits a second, to a peer whose ring allows `least`.
     pub fn new(
-        settings: &Settings,
-        device: &Device,
-        mtu: Mtu,
-        least: u32,
-        round_trip: Nanos,
-    ) -> Self {
-        let planes = (0..device.planes().len() as u8).map(|plane| device.port(PortId(plane)).0);
-        let link_rate: f64 = planes.map(|port| port.rate.bps()).sum();
-        Self::for_rate(settings, link_rate, mtu, least, round_trip)
-    }
-
-    /// The same for a link of `link_rate` bits a second.
-    pub fn for_rate(
         settings: &Settings,
         link_rate: f64,
         mtu: Mtu,
@@ -78,8 +78,7 @@ impl Window {
             return fixed;
         }
         let threads = settings.threads_per_peer();
-        let on_the_path = link_rate / 8.0 * round_trip as f64 / SECOND as f64 / payload as f64;
-        let on_the_path = (on_the_path / threads as f64) as u64;
+        let on_the_path = packets_on_path(link_rate, round_trip, payload) / threads as u64;
         let messages = settings.tx_depth * settings.qps().div_ceil(threads);
         let queued = messages as u64 * settings.size.div_ceil(payload) as u64;
         let most = (u64::from(least) + on_the_path).min(queued);

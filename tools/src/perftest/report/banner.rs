@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 use xroce_nic::{Class, Congestion, Datapath, DcqcnParam, Device, EvMode, Gid, MrcConfig, Pausing};
-use xroce_nic::{Path, PortId, Rate};
+use xroce_nic::{Path, Rate};
 
 use crate::perftest::Verb;
 use crate::perftest::driver::Driver;
@@ -11,7 +11,7 @@ use crate::perftest::session::Party;
 use crate::perftest::settings::Settings;
 use crate::perftest::setup::{Agreement, Peer};
 use crate::perftest::spread::Spread;
-use crate::perftest::window::Window;
+use crate::perftest::window::{self, Window};
 use crate::perftest::workload::Key;
 
 #[derive(Default)]
@@ -170,8 +170,7 @@ impl Banner {
         let (port, mtu) = (device.settings().0, agreement.opening.mtu.bytes());
         let paced = if port.paced { ", paced" } else { "" };
         self.text("Link rate", format_args!("{}{paced}", port.rate));
-        let planes = (0..device.planes().len() as u8).map(|plane| device.port(PortId(plane)).0);
-        let line_rate: f64 = planes.map(|port| port.rate.bps()).sum();
+        let line_rate = window::link_rate(device);
         let is_short = !settings.flags.all && settings.size < mtu;
         let (payload, padded) = match is_short {
             true => (settings.size, settings.size.next_multiple_of(4)),

@@ -98,7 +98,7 @@ struct Run {
 fn run(command: &str, line: &Line) -> Run {
     let mut ends = ends(command);
     let (settings, mtu) = (ends[0].settings.clone(), Mtu::from_bytes(1024).unwrap());
-    let window = Window::for_rate(&settings, 1e10, mtu, 128, line.round_trip);
+    let window = Window::new(&settings, 1e10, mtu, 128, line.round_trip);
     let (clock, frames) = (Cell::new(0), [Frames::default(), Frames::default()]);
     let mut ports = [0, 1].map(|host| {
         let (outbound, inbound) = (&frames[host], &frames[1 - host]);
