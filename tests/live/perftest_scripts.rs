@@ -58,7 +58,8 @@ fn out_json_has_perftests_shape_and_every_row() {
     assert!((average - client.rows()[7][3]).abs() < 0.006, "{client}");
     assert_eq!((&file["rows"][0]["MsgSize"], &file["rows"][7]), (&json!(2), &file["results"]));
 
-    let (file, client) = save("read_lat -n 5 --output latency");
+    let (file, client) = save("read_lat -n 5 -e --output latency");
+    assert_eq!(file["test_info"]["Test with events"], "Using_eth0_comp0");
     let times = "t_min t_max t_typical t_avg t_stdev percentile_99 percentile_99.9 avg_lat";
     has(&file["results"], times, Value::is_f64);
     assert_eq!(format!("{:.6}\n", file["results"]["avg_lat"].as_f64().unwrap()), client.stdout);

@@ -32,6 +32,10 @@ pub fn from_document(document: &Value, settings: &Settings) -> Value {
         for key in ["ibv_wr_API", "Use_ROCm_memory", "Use_MUSA_memory"] {
             info.insert(key.into(), json!("OFF"));
         }
+        if flags.events {
+            let device = info.get("Device").and_then(Value::as_str).unwrap_or_default();
+            info.insert("Test with events".into(), json!(format!("Using_{device}_comp0")));
+        }
         info.extend(flags.tos.map(|tos| ("TOS".into(), json!(tos))));
     }
     file

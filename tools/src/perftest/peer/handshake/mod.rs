@@ -22,6 +22,7 @@ pub(super) const VERSION: &[u8; 16] = b"6.280\0xroce\0\0\0\0\0";
 const PLAIN_VERSION: &[u8; 16] = b"6.06\0xroce\0\0\0\0\0\0";
 const OLDEST_PERFTEST: f64 = 5.70;
 /// From this version on, the two ends compare their parameters.
+#[allow(clippy::approx_constant, reason = "it is a version, not two times pi")]
 const SENDS_PARAMETERS: f64 = 6.28;
 /// From this version on, a key's struct is 8 bytes longer.
 const LONGER_KEYS: f64 = 6.29;

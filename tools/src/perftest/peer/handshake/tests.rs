@@ -96,7 +96,8 @@ fn our_parameters_are_those_of_a_perftest_with_the_same_flags() {
             let len = if line.ends_with("-z") && !host.is_empty() { 312 } else { 320 };
             assert_eq!((&ours.block[..80], ours.block.len()), (&theirs[..80], len), "{line}");
             // 6.29 sends its block only to a peer that announces 6.28 or more.
-            assert!(perftest_version(&ours.version).unwrap().parse::<f64>().unwrap() >= 6.28);
+            let announced: f64 = perftest_version(&ours.version).unwrap().parse().unwrap();
+            assert!(announced >= "6.28".parse().unwrap());
         }
     }
 }
