@@ -86,7 +86,7 @@ fn a_deadlock_a_dead_qp_and_a_narrow_window_are_named_in_every_output() {
         let [switch, port] = ["switch", "port"].map(|key| queue[key].as_str().unwrap());
         table.says(&format!("{switch} to {port}"));
     }
-    table.says("PFC deadlock at ").says("stuck in their queues");
+    table.says("PFC deadlock at ").says("still in the fabric");
     assert!(read("a.html").contains("PFC deadlock at ") && read("a.csv").contains(",deadlock"));
 
     let text = "duration = '1 ms'

@@ -8,7 +8,7 @@ use super::rates::gbps;
 use super::{FlowResult, Limit, LimitKind, seconds};
 use crate::Case;
 use crate::scenario::{Flow, Verb};
-use crate::traffic::{MAX_MPR, MPR_UNIT, Reach, window_key};
+use crate::traffic::{MAX_MPR, MPR_UNIT, Reach, SIMULATED_WINDOW, window_key};
 
 /// A link, or what a flow offers, counts as used up from this share of it on.
 const FULL: f64 = 0.9;
@@ -53,10 +53,9 @@ fn bounds(case: &Case, flow: &Flow, reach: &Reach, measured: f64, of_window: f64
     }
     if flow.verb != Verb::Collective {
         let packets = u64::from(case.topology.shape.mtu.packets(flow.size as u32));
-        let messages = match flow.verb {
-            Verb::Read => reach.reads(flow).into(),
-            _ => xroce_nic::limits::MAX_DEPTH as u64,
-        };
+        let depth = reach.depth(case, flow, reach.window(case, SIMULATED_WINDOW)) as u64;
+        let messages =
+            if flow.verb == Verb::Read { depth.min(reach.reads(flow).into()) } else { depth };
         bounds.push(of_each_qp(LimitKind::Messages, messages * packets));
     }
     bounds

@@ -66,7 +66,7 @@ pub struct FlowResult {
 pub enum LimitKind {
     /// The scenario's `nic.window`.
     Window,
-    /// The scenario's `nic.mrc.mpr`.
+    /// An MRC QP's PSN window, which a higher `nic.mrc.mpr` would widen enough.
     Mpr,
     /// An MRC QP's PSN window, where no `mpr` would be enough.
     PsnRange,
@@ -141,7 +141,7 @@ pub struct Totals {
     pub dropped: u64,
     /// Those by their cause, which is the name of a [counter](crate::switch::Count).
     pub drops: BTreeMap<&'static str, u64>,
-    /// In the simulator, frames that were still paused in switches when the run ended.
+    /// In the simulator, frames that were still in switches or on their cables when the run ended.
     pub stranded: u64,
     /// Frames that faults lost.
     pub lost_to_faults: u64,

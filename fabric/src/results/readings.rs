@@ -22,7 +22,7 @@ pub(crate) struct Readings {
     /// When the duration, or else the collective, was over.
     pub end: Nanos,
     pub drained: bool,
-    /// The frames that simulated switches still held at the end.
+    /// The frames that were still in a simulated fabric at the end.
     pub stranded: u64,
 }
 

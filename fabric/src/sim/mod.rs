@@ -258,8 +258,7 @@ fn simulate(
     }
     readings.drained = sim.busy_hosts == 0;
     let deadlock = detector.finish(now, &sim.network.switches);
-    readings.stranded = sim.network.switches.iter().map(|it| it.waiting_frames() as u64).sum();
-    drop(sim.network);
+    readings.stranded = sim.network.into_stranded() as u64;
     for mut host in sim.hosts {
         readings.hosts += &host.engine.counters();
         host.ports.iter_mut().for_each(|port| port.count_drops(&mut readings.hosts));

@@ -13,6 +13,7 @@ use xroce_nic::{Engine, NEVER, Nanos, Path, PortId};
 use super::Port;
 use super::agenda::Agenda;
 use crate::Case;
+use crate::cable::is_link_control;
 use crate::switch::Switch;
 use crate::topology::{Jack, Node};
 
@@ -164,6 +165,17 @@ impl<'a> Network<'a> {
         while let Some(port) = self.switches[index].next_woken() {
             self.serve_port(now, index, port);
         }
+    }
+
+    /// Ends it, and counts the frames that switches have taken and that are still in their queues
+    /// or on their cables.
+    pub(super) fn into_stranded(mut self) -> usize {
+        let mut frames = self.switches.iter().map(Switch::waiting_frames).sum();
+        while let Some((jack, frame)) = self.events.pop(NEVER) {
+            let is_from_switch = matches!(self.case.topology.peer(jack).0, Node::Switch(_));
+            frames += usize::from(is_from_switch && frame.is_some_and(|it| !is_link_control(&it)));
+        }
+        frames
     }
 
     /// Takes the next event, if there is one by `limit`. Returns its time, and whose turn it is if

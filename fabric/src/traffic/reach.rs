@@ -38,6 +38,8 @@ pub struct Reach {
     pub payload: f64,
     /// The window that fills the path, for it and for the flows that share its window.
     pub cover: u32,
+    /// The flows of its table that the same host posts, itself included. They share its links.
+    siblings: usize,
 }
 
 /// The flows with the same key share a window.
@@ -45,6 +47,11 @@ pub fn window_key(flow: &Flow) -> (usize, usize, bool) {
     let (requester, responder) =
         if flow.verb == Verb::Read { (flow.to, flow.from) } else { (flow.from, flow.to) };
     (requester, responder, flow.qp_type == QpType::Mrc)
+}
+
+fn sibling_key(flow: &Flow) -> (&str, Nanos, usize) {
+    let (requester, ..) = window_key(flow);
+    (&flow.group, flow.start, requester)
 }
 
 fn added_delay(fault: &Fault) -> Nanos {
@@ -78,6 +85,7 @@ impl Reach {
     pub fn of_flows(case: &Case, is_live: bool) -> Vec<Self> {
         let has_delays = longest_added_delay(case) > 0;
         let mut covers = HashMap::new();
+        let mut siblings = HashMap::new();
         let mut all = Vec::new();
         for flow in &case.flows {
             let (lasting, most) = if has_delays { added_delays(case, flow) } else { (0, 0) };
@@ -85,10 +93,12 @@ impl Reach {
             let is_short = is_live && 2 * case.topology.shape.delay + most / 2 < LEAST_LIVE_DELAY;
             let cover: &mut u32 = covers.entry(window_key(flow)).or_default();
             *cover = (*cover).max(if is_short { 0 } else { reach.cover });
+            *siblings.entry(sibling_key(flow)).or_default() += 1;
             all.push(reach);
         }
         for (reach, flow) in all.iter_mut().zip(&case.flows) {
             reach.cover = covers[&window_key(flow)];
+            reach.siblings = siblings[&sibling_key(flow)];
         }
         all
     }
@@ -115,6 +125,7 @@ impl Reach {
             rate,
             payload,
             cover,
+            siblings: 1,
         }
     }
 
@@ -128,9 +139,10 @@ impl Reach {
         case.nic.window.unwrap_or(least.max(self.cover))
     }
 
-    /// The packets that each of a flow's QPs needs in flight.
+    /// The packets that each of a flow's QPs needs in flight. Twice an even share among siblings is
+    /// room enough, and keeps the QPs of an all-to-all small.
     fn share(&self, flow: &Flow) -> usize {
-        (self.cover as usize).div_ceil(flow.qps)
+        (self.cover as usize).div_ceil(flow.qps * self.siblings.div_ceil(2))
     }
 
     /// The messages that each of a flow's QPs may have outstanding. Twice the window keeps a QP
@@ -138,7 +150,8 @@ impl Reach {
     pub fn depth(&self, case: &Case, flow: &Flow, window: u32) -> usize {
         let packets = case.topology.shape.mtu.packets(flow.size as u32) as usize;
         let most = (self.share(flow).div_ceil(packets) + 1).clamp(USUAL_DEPTH, MAX_DEPTH);
-        (2 * window as usize).div_ceil(packets).clamp(2, most)
+        let depth = (2 * window as usize).div_ceil(packets).clamp(2, most);
+        depth.min(flow.messages.map_or(usize::MAX, |messages| messages as usize))
     }
 
     /// The READs that each of a flow's QPs may have outstanding.

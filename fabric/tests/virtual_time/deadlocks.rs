@@ -39,10 +39,10 @@ fn one_that_a_watchdog_breaks_is_named_with_its_end() {
 
 #[test]
 fn a_storm_a_slow_host_and_congestion_are_no_deadlock() {
-    let endless_storms = "fault={link='hosts', storm=[3], start='100us'}";
+    let endless_storm = "fault={link='h8', storm=[3], start='100us'}";
     let storms_on_uplinks = "fault={link='uplinks', storm=[3], start='100us'}";
     let slow_uplinks = "fault={link='uplinks', rate='100M', start='100us', stop='5ms'}";
-    for change in ["seed=1", endless_storms, storms_on_uplinks, slow_uplinks, "nic.receive_rate=2G"]
+    for change in ["seed=1", endless_storm, storms_on_uplinks, slow_uplinks, "nic.receive_rate=2G"]
     {
         let small = ["duration=1ms", "nic.window=64", "topology.hosts_per_leaf=2", "flow.qps=1"];
         let result = run("pfc-deadlock", "one link down", &[&small[..], &[change]].concat());

@@ -48,7 +48,7 @@ fn deadlock(Deadlock { time: began, ended, cycle, .. }: &Deadlock) -> String {
 fn limit(Limit { kind, packets, round_trip, gbps: rate, needed, .. }: &Limit) -> String {
     let (cause, fix) = match kind {
         LimitKind::Window => ("nic.window", format!("Leave it out, or raise it to {needed}")),
-        LimitKind::Mpr => ("nic.mrc.mpr", format!("Leave it out, or raise it to {needed}")),
+        LimitKind::Mpr => ("nic.mrc.mpr", format!("Raise it to {needed}")),
         LimitKind::PsnRange => ("MRC's PSN window", format!("Set qps = {needed}")),
         LimitKind::Messages => {
             ("a QP's most outstanding messages", format!("Set qps = {needed}, or a larger size"))

@@ -203,7 +203,7 @@ pub fn case(result: &CaseResult) -> String {
         [
             "loss".into(),
             format!("{} dropped by switches{causes}", totals.dropped)
-                + &also(totals.stranded, "stuck in their queues")
+                + &also(totals.stranded, "still in the fabric")
                 + &also(totals.trimmed, "trimmed")
                 + &also(totals.lost_to_faults, "lost to faults")
                 + &also(totals.bad_icrc, "with a bad ICRC")

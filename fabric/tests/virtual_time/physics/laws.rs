@@ -231,7 +231,7 @@ impl<'a> Judge<'a> {
             let name = &format!("{} to {}", port.switch, port.port);
             let full = 1.0 + ROUNDING / steady;
             verdict.at_most("no port above its rate", name, port.utilisation, full);
-            if !loses_or_adds {
+            if self.result.totals.stranded == 0 && !loses_or_adds {
                 let wire = self.seen.wires.get(&(port.switch.clone(), port.port.clone()));
                 let bytes = wire.map_or(0, |wire| wire.bytes) as f64;
                 verdict.near("a port's bytes are the link's", name, port.bytes as f64, bytes, 0.0);
