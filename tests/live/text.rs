@@ -85,7 +85,8 @@ fn escapes_in_names_do_not_reach_the_terminal() {
     ] {
         let arguments = command.replace('@', "'\x1b[2J'");
         let output = run(&format!("cd {}; {XROCE} {arguments}", folder.path().display()));
-        let text = output.stdout + &output.stderr;
+        // Hosts' names are printed in lower case.
+        let text = (output.stdout + &output.stderr).to_uppercase();
         assert!(text.contains("[2J") && !text.contains('\x1b'), "{command}: {text:?}");
     }
 }
