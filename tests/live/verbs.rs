@@ -299,7 +299,7 @@ fn a_peer_reaches_no_memory_but_the_registered_pages() {
                 --inh-caps +net_raw --ambient-caps +net_raw";
     let preload = format!("env LD_PRELOAD={}", library.display());
     let output = lab.client.start(&format!("{user} {preload} {command}")).finish().ok();
-    assert!(output.says("traffic passed").stderr.is_empty(), "{output}");
+    assert!(output.says("ucx passed").stderr.is_empty(), "{output}");
 
     // As under systemd's MemoryDenyWriteExecute, which Linux has had since 6.3.
     let hardened = format!("{} {command} unmapped freed", program.command("hardened"));

@@ -21,7 +21,7 @@ fn both_roles(
 
 /// What our own C programs expect of xroce is what Linux does, and bursts pass between the two.
 fn check_own_programs(lab: &Lab, guest: &Guest, [memory, connections, burst]: &[Program; 3]) {
-    guest.sh(&memory.memory_command(ADDRESS)).says("traffic passed");
+    guest.sh(&memory.memory_command(ADDRESS)).says("ucx passed");
     guest.sh(&connections.command(ADDRESS)).says("rtr passed");
 
     let command = |server: &str, role: &str| burst.command(&format!("{server} 100 {role}"));

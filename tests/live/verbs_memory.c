@@ -235,6 +235,22 @@ static void break_lowered(void)
 	check_half_gone(mr, second_half(mr));
 }
 
+static void ignore_event(void)
+{
+}
+
+// UCX patches the same functions as xroce, for its registration cache. That lasts, so this comes last.
+static void beside_ucx(void)
+{
+	enum { VM_UNMAPPED = 1 << 17 };
+	void *ucx = dlopen("libucs.so.0", RTLD_NOW | RTLD_GLOBAL);
+	CHECK(ucx);
+	int (*subscribe)(int, int, void (*)(void), void *) = dlsym(ucx, "ucm_set_event_handler");
+	CHECK(subscribe && !subscribe(VM_UNMAPPED, 0, ignore_event, NULL));
+	unmapped();
+	break_lowered();
+}
+
 static void discarded(void)
 {
 	struct ibv_mr *mr = filled_region(map_at(NULL, SIZE));
@@ -421,7 +437,7 @@ int main(int count, char **arguments)
 		{"remapped", remapped}, {"freed", freed}, {"break", break_lowered}, {"discarded", discarded},
 		{"detached", detached}, {"unloaded", unloaded}, {"protected", protected}, {"truncated", truncated},
 		{"own-instruction", by_own_instruction}, {"harmless", harmless}, {"handlers", own_handlers},
-		{"traffic", under_traffic}};
+		{"traffic", under_traffic}, {"ucx", beside_ucx}};
 	if (count > 2 && !strcmp(arguments[1], "hardened"))
 		run_hardened(arguments + 2);
 	CHECK(count > 2 && mallopt(M_TOP_PAD, 16 * SIZE));

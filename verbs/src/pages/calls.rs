@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::ledger::Locked;
 use super::machine::system_call;
+use super::patch::current_break;
 use super::{GONE, UNREADABLE, UNWRITABLE, maps, overlap, page_size, pages_around};
 
 const MADV_GUARD_INSTALL: c_int = 102;
@@ -153,8 +154,7 @@ impl Call {
         if self.arguments[0] == 0 {
             return self.run();
         }
-        // SAFETY: with 0 it only tells where the break is.
-        let old = heap_end(unsafe { system_call(libc::SYS_brk, &[0]) }?);
+        let old = heap_end(current_break());
         let locked = Locked::if_leased(&[&(heap_end(self.arguments[0])..old)]);
         let result = self.run()?;
         if let Some(locked) = &locked {

@@ -17,6 +17,7 @@ mod machine;
 mod maps;
 mod patch;
 mod stand_in;
+pub mod ucx;
 
 use std::ops::Range;
 use std::ptr::null_mut;

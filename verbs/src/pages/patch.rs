@@ -8,12 +8,13 @@ use std::ffi::{CStr, c_int, c_long, c_void};
 use std::fs::OpenOptions;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 use super::machine::{FIRST_GLIBC, as_libc, jump_to, system_call};
 use super::{calls, faults, pages_around};
 
 static IS_COMPLETE: AtomicBool = AtomicBool::new(false);
+static LIBC_BRK: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
 /// The library is linked to be initialised first, so no other thread can be inside those functions.
 #[used]
@@ -23,6 +24,20 @@ static AT_LOAD: extern "C" fn() = install;
 /// Whether every function has been patched.
 pub fn is_complete() -> bool {
     IS_COMPLETE.load(Ordering::Relaxed)
+}
+
+/// Whether another library has since patched `brk`.
+pub fn has_lost_brk() -> bool {
+    let ours = jump_to((brk as *const ()).expose_provenance());
+    let function = LIBC_BRK.load(Ordering::Relaxed).cast::<u8>();
+    // SAFETY: it is libc's code, of which we have written that many bytes.
+    !function.is_null() && unsafe { std::slice::from_raw_parts(function, ours.len()) } != ours
+}
+
+/// Where the heap ends.
+pub fn current_break() -> usize {
+    // SAFETY: with 0 it changes nothing.
+    unsafe { system_call(libc::SYS_brk, &[0]) }.unwrap_or(0)
 }
 
 extern "C" fn install() {
@@ -35,7 +50,8 @@ extern "C" fn install() {
         redirect(c"shmat", FIRST_GLIBC, wrapper::<{ libc::SYS_shmat }> as _),
         redirect(c"shmdt", FIRST_GLIBC, wrapper::<{ libc::SYS_shmdt }> as _),
         redirect(c"remap_file_pages", REMAP_GLIBC, wrapper::<{ libc::SYS_remap_file_pages }> as _),
-        redirect(c"brk", FIRST_GLIBC, brk as _),
+        redirect(c"brk", FIRST_GLIBC, brk as _)
+            .inspect(|it| LIBC_BRK.store(*it, Ordering::Relaxed)),
         redirect(c"syscall", FIRST_GLIBC, syscall as _),
     ];
     IS_COMPLETE.store(patched.iter().all(Option::is_some), Ordering::Relaxed);
@@ -44,8 +60,9 @@ extern "C" fn install() {
 
 const REMAP_GLIBC: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.3.3" } else { FIRST_GLIBC };
 
-/// Makes one of libc's functions jump to `target`. Its version tells it from any other library's.
-fn redirect(name: &CStr, version: &CStr, target: *const ()) -> Option<()> {
+/// Makes one of libc's functions jump to `target`, and returns its address. Its version tells it
+/// from any other library's.
+fn redirect(name: &CStr, version: &CStr, target: *const ()) -> Option<*mut c_void> {
     // SAFETY: both are C strings.
     let function = unsafe { libc::dlvsym(libc::RTLD_NEXT, name.as_ptr(), version.as_ptr()) };
     if function.is_null() {
@@ -71,7 +88,7 @@ fn redirect(name: &CStr, version: &CStr, target: *const ()) -> Option<()> {
     unsafe {
         __clear_cache(function, function.wrapping_byte_add(code.len()));
     }
-    Some(())
+    Some(function)
 }
 
 unsafe extern "C" {
