@@ -49,7 +49,7 @@ fn a_long_path_is_measured_at_its_rate_and_no_ring_overflows() {
     // A fixed window would give 0.42 and 0.084 Gb/s.
     for (megabits, round_trip_ms, tools) in [
         (600, 10, &["write_bw -n 2000"][..]),
-        (200, 50, &["write_bw -n 700", "write_bw -n 1200 -c MRC", "read_bw -n 45 -s 1M -z"]),
+        (200, 50, &["write_bw -n 700", "write_bw -n 1200 -c MRC", "read_bw -n 700 -z"]),
     ] {
         let line = Line::new(megabits, round_trip_ms);
         for tool in tools {
@@ -92,6 +92,7 @@ fn a_flag_that_keeps_a_long_path_from_filling_is_named() {
     client.says("Window          : 64 packets, on a round trip of 4").says("Raise --window");
     let [client, _] = line.lab.pair("write_bw -n 400 -s 4096 -t 32", "");
     client.says("The TX depth was the limit, not the path").says("Raise -t or -q");
+    line.lab.pair("read_bw -n 40 -o 2", "")[0].says("Outstand reads  : 2\n").says("Raise -o or -q");
 }
 
 #[test]

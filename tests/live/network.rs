@@ -1,6 +1,6 @@
 //! Routes, neighbours, MTUs and loss.
 
-use crate::rig::{Lab, Process, largest_mtu};
+use crate::rig::{Lab, Process};
 
 /// The client in 10.1/fd01 and the server in 10.2/fd02, with a router between them.
 fn routed() -> Lab {

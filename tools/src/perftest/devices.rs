@@ -81,7 +81,7 @@ pub fn open_driver(name: &str, settings: &Settings, console: Console) -> Result<
 /// Makes the receive rings hold all that a long path can have in flight. Else a thread that loses
 /// its CPU for a moment would lose packets, each at the cost of a round trip.
 pub fn make_room(mut driver: Driver, window: &Window, settings: &Settings) -> Result<Driver> {
-    if !window.grows() {
+    if window.room == 0 {
         return Ok(driver);
     }
     let names = Vec::from_iter(driver.device.planes().iter().map(|it| &*it.interface().name));
@@ -90,7 +90,7 @@ pub fn make_room(mut driver: Driver, window: &Window, settings: &Settings) -> Re
     let (devices, cores): (Vec<_>, Vec<_>) =
         [driver].into_iter().chain(helpers).map(|it| (it.device, it.core)).unzip();
     // As on a short path, a window fills half of a ring.
-    let frames = 2 * window.most as usize * settings.clients();
+    let frames = 2 * window.room as usize * settings.clients();
     let devices = Device::with_larger_rings(devices, &config, frames)?;
     Ok(drive(devices, &Vec::from_iter(cores.into_iter().flatten()), settings))
 }

@@ -32,6 +32,7 @@ mod workload;
 use std::fmt;
 
 use anyhow::Result;
+use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, FromArgMatches};
 
 use crate::console::{self, Console};
@@ -98,6 +99,9 @@ impl Test {
 
     pub fn settings(self, matches: &ArgMatches) -> Result<Settings> {
         let mut flags = Flags::from_arg_matches(matches)?;
+        let is_given = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
+        flags.outs_given = is_given("outs");
+        flags.qp_timeout_given = is_given("qp_timeout");
         let warnings = flags.fit(self, matches)?;
         Ok(Settings::new(self, flags, warnings)?)
     }

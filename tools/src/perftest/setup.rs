@@ -107,7 +107,7 @@ pub fn agree(
         (tclass.unwrap_or(DEFAULT_TCLASS), settings.flags.pcp.or(advised).unwrap_or(0));
     let round_trip = window::round_trip(device, channel, peer_address);
     let window = choose_window(device, &peer, settings, opening.mtu, round_trip);
-    window.fit_timeout(settings);
+    window.fit_defaults(settings, channel.is_xroce());
     Ok(Agreement { peer, opening, address, address_open, tclass, pcp, evs: None, window })
 }
 

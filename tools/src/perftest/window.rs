@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use xroce_nic::host::Pinger;
-use xroce_nic::{Device, LongPath, Mtu, Nanos, PortId};
+use xroce_nic::{Device, LongPath, Mtu, Nanos, PortId, limits};
 
 use super::peer::Channel;
 use super::settings::{SECOND, Settings};
@@ -13,8 +13,7 @@ use super::settings::{SECOND, Settings};
 pub const LONG: Nanos = 500_000;
 const PINGS: usize = 3;
 const PING_PATIENCE: Duration = Duration::from_millis(400);
-/// perftest's default for `-u`, and the largest that MRC has.
-const DEFAULT_TIMEOUT: u8 = 14;
+/// The largest `-u` that MRC has.
 const LONGEST_TIMEOUT: u8 = 24;
 /// From this share of what a limit allows in a round trip, that limit has set the rate.
 const LIMITING: f64 = 0.75;
@@ -26,6 +25,8 @@ pub struct Window {
     pub least: u32,
     /// What it may grow to on a long path.
     pub most: u32,
+    /// What such a path may bring at once, whatever window the peer has. It is 0 on a short one.
+    pub room: u32,
     /// The path's round trip without load, or 0 if that is unknown.
     pub round_trip: Nanos,
     /// The payload of a packet.
@@ -71,19 +72,24 @@ impl Window {
         least: u32,
         round_trip: Nanos,
     ) -> Self {
-        let (least, payload) =
-            (settings.flags.window.unwrap_or(least), settings.size.min(mtu.bytes()));
-        let fixed = Self { least, most: least, round_trip, payload };
-        if !fixed.is_long() || !settings.is_reliable() || settings.flags.window.is_some() {
-            return fixed;
-        }
+        let (given, payload) = (settings.flags.window, settings.size.min(mtu.bytes()));
+        let (least, is_usable) =
+            (given.unwrap_or(least), round_trip >= LONG && settings.is_reliable());
         let threads = settings.threads_per_peer();
         let on_the_path = packets_on_path(link_rate, round_trip, payload) / threads as u64;
         let messages = settings.tx_depth * settings.qps().div_ceil(threads);
         let queued = messages as u64 * settings.size.div_ceil(payload) as u64;
-        let most = (u64::from(least) + on_the_path).min(queued);
-        let most = most.min(xroce_nic::limits::MAX_WINDOW.into()) as u32;
-        Self { most: if most > least + least / 8 { most } else { least }, ..fixed }
+        let full =
+            (u64::from(least) + on_the_path).min(queued).min(limits::MAX_WINDOW.into()) as u32;
+        let grows = is_usable && given.is_none() && full > least + least / 8;
+        let needs_room = grows || (is_usable && given.is_some());
+        Self {
+            least,
+            most: if grows { full } else { least },
+            room: if needs_room { full } else { 0 },
+            round_trip,
+            payload,
+        }
     }
 
     pub fn is_long(&self) -> bool {
@@ -109,13 +115,19 @@ impl Window {
         self.grows().then_some(LongPath { round_trip, least, most })
     }
 
-    /// Raises the default ACK timeout to three round trips, so that nothing is sent twice.
-    pub fn fit_timeout(&self, settings: &mut Settings) {
+    /// Raises the default ACK timeout to three round trips, so that nothing is sent twice, and the
+    /// default number of READs and atomics to what fills the path.
+    pub fn fit_defaults(&self, settings: &mut Settings, is_peer_xroce: bool) {
         let unit: Nanos = if settings.sprays() { 1024 } else { 4096 };
-        let timeout = &mut settings.flags.qp_timeout;
-        if *timeout == DEFAULT_TIMEOUT {
+        let flags = &mut settings.flags;
+        if !flags.qp_timeout_given {
             let suffices = |power: &u8| unit << power >= 3 * self.round_trip;
-            *timeout = (DEFAULT_TIMEOUT..LONGEST_TIMEOUT).find(suffices).unwrap_or(LONGEST_TIMEOUT);
+            let power = (flags.qp_timeout..LONGEST_TIMEOUT).find(suffices);
+            flags.qp_timeout = power.unwrap_or(LONGEST_TIMEOUT);
+        }
+        // A NIC's connection manager would refuse more than the NIC has.
+        if !flags.outs_given && self.grows() && is_peer_xroce {
+            flags.outs = limits::MAX_RD_ATOMIC;
         }
     }
 

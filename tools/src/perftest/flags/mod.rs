@@ -137,6 +137,11 @@ pub struct Flags {
     /// The ACK timeout is 4.096 µs × 2^N, and 0 means none. On MRC it is 1.024 µs × 2^N
     #[arg(short = 'u', long, default_value_t = 14, value_name = "N", value_parser = masked::<u8, 31>, help_heading = QUEUES)]
     pub qp_timeout: u8,
+    /// Whether `-o` and `-u` were typed. A long path raises only their defaults.
+    #[arg(skip)]
+    pub outs_given: bool,
+    #[arg(skip)]
+    pub qp_timeout_given: bool,
     /// Retries without progress before a QP fails. On MRC, slower ones follow
     #[arg(long = "retry_count", default_value_t = 7, value_name = "COUNT", value_parser = clamped::<u8, 0, 7>, help_heading = QUEUES)]
     pub retry_count: u8,

@@ -59,7 +59,7 @@ fn run(ends: &mut [End; 2]) -> Result<[Outcome; 2]> {
     let (near, far) = MemoryLink::pair(512);
     let mut links = [[near], [far]];
     let mut sides = ends.each_mut().map(|End { settings, engine, endpoint }| {
-        let window = Window { least: 128, most: 128, round_trip: 2 * TICK, payload: 1024 };
+        let window = Window { least: 128, most: 128, room: 0, round_trip: 2 * TICK, payload: 1024 };
         (start(settings, endpoint, settings.size, &window, engine), engine)
     });
     for now in (0..1_000_000).map(|tick| tick * TICK) {
@@ -163,7 +163,7 @@ fn statistics_keep_the_true_maximum_and_deviation() {
 #[test]
 fn a_timed_run_queues_what_it_completes_in_a_fifth_of_a_second() {
     let settings = Test::named("write_bw").unwrap().parse("-D 5 -q 2").unwrap();
-    let window = Window { least: 128, most: 128, round_trip: 0, payload: 1024 };
+    let window = Window { least: 128, most: 128, room: 0, round_trip: 0, payload: 1024 };
     let mut backlog = backlog::Backlog::new(&settings, 1 << 16, 2, &window);
     let mut now = 0;
     assert_eq!(backlog.allowed(), 2);
