@@ -89,3 +89,21 @@ fn a_window_is_not_blamed_for_what_the_fabric_or_the_flow_does() {
         assert!(result.flows.iter().all(|flow| flow.limit.is_none()), "{other:?}");
     }
 }
+
+#[test]
+fn the_answer_to_an_old_probe_does_not_pass_for_a_newer_ones() {
+    // A host that does not know the round trip, and has a short timeout, sends hundreds of probes
+    // before the first answer comes.
+    let text = "seed = 80
+        duration = '15778960 ns'
+        topology = { leaves = 2, spines = 3, hosts_per_leaf = 1, planes = 2, delay = '5035200 ns', rate = '1G' }
+        switch = { lldp = false, buffer = '4000 KB', load_balancing = 'scheduled' }
+        nic = { cc = 'none', window = 64, ipv6 = true, qp_timeout = 8, mrc.mpr = 8 }
+        software_hosts = { batching = '394474 ns', stall = '1972370 ns', stall_interval = '3944740 ns' }
+        flow = [{ from = 'h1', to = 'h2', dscp = 24, size = 204, qps = 3, start = '538195 ns' },
+                { from = 'h1', to = 'h2', dscp = 25, size = 4096, operation = 'read', stop = '8073176 ns' },
+                { from = 'h2', to = 'h1', type = 'mrc', size = 10240 }]";
+    let result = run_source(Source::new("", text), "1", &[]);
+    let least = result.flows[2].paths.iter().filter_map(|path| path.rtt_us).reduce(f64::min);
+    assert!(least.unwrap() > 8.0 * 5035.2, "{least:?}");
+}
