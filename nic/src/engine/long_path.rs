@@ -7,6 +7,7 @@
 
 use xroce_transport::{Counter, NEVER, Nanos, Qpn};
 
+use super::verbs::NO_QP;
 use super::{Engine, VerbsError};
 
 /// The window goes by the best of this many round trips, so that a host's stall does not shrink it.
@@ -131,7 +132,17 @@ impl Engine {
         Some(Totals { retired: self.scheduler.retired(&slot.ticket)?, setbacks })
     }
 
-    fn resize_window(&mut self, qpn: Qpn, packets: u32) {
+    /// Raises the exponent of a connected QP's ACK timeout, for a path that has grown longer.
+    #[doc(hidden)]
+    pub fn lengthen_timeout(&mut self, qpn: Qpn, exponent: u8) -> Result<(), VerbsError> {
+        let index = self.index(qpn).ok_or(NO_QP)?;
+        self.slots[usize::from(index)].as_mut().ok_or(NO_QP)?.qp.lengthen_timeout(exponent);
+        Ok(())
+    }
+
+    /// Sets the window that a QP shares with the others to its peer, if it has one.
+    #[doc(hidden)]
+    pub fn resize_window(&mut self, qpn: Qpn, packets: u32) {
         let slot = self.index(qpn).and_then(|index| self.slots[usize::from(index)].as_ref());
         let Some(slot) = slot else { return };
         match slot.window {

@@ -246,6 +246,10 @@ impl Mrc {
         changed == Some(true)
     }
 
+    pub fn lengthen_timeout(&mut self, exponent: u8) {
+        self.requester.iter_mut().for_each(|requester| requester.lengthen_timeout(exponent));
+    }
+
     pub fn handle_timeout(
         &mut self,
         now: Nanos,

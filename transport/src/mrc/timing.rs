@@ -51,6 +51,10 @@ impl Timing {
         }
     }
 
+    pub fn lengthen_timeout(&mut self, exponent: u8) {
+        self.timeout = self.timeout.max(1024 << exponent.min(MAX_TIMEOUT));
+    }
+
     #[inline]
     pub fn has_sample(&self) -> bool {
         self.has_sample

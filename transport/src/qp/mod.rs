@@ -585,6 +585,14 @@ impl Qp {
         timeout.min(pacer).min(self.notifier.as_ref().map_or(NEVER, Notifier::deadline))
     }
 
+    /// Raises the exponent of its ACK timeout, also for the packets that are in flight.
+    #[doc(hidden)]
+    pub fn lengthen_timeout(&mut self, exponent: u8) {
+        let exponent = exponent.min(31);
+        self.requester.iter_mut().for_each(|requester| requester.lengthen_timeout(exponent));
+        self.mrc.iter_mut().for_each(|mrc| mrc.lengthen_timeout(exponent));
+    }
+
     /// Does whatever is due.
     pub fn handle_timeout(&mut self, now: Nanos, host: &mut impl Host) {
         self.notifier.iter_mut().for_each(|notifier| notifier.handle_timeout(now));

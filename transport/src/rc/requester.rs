@@ -334,6 +334,18 @@ impl Requester {
         Ok(())
     }
 
+    pub fn lengthen_timeout(&mut self, exponent: u8) {
+        // An exponent of 0 is no timeout at all.
+        if !(1..exponent).contains(&self.params.timeout) {
+            return;
+        }
+        if !self.rnr_wait {
+            let longer_by = (4096 << exponent) - (4096 << self.params.timeout);
+            self.deadline = self.deadline.saturating_add(longer_by);
+        }
+        self.params.timeout = exponent;
+    }
+
     pub fn handle_timeout(
         &mut self,
         now: Nanos,

@@ -297,6 +297,10 @@ impl Requester {
         failure.map_or(Ok(()), |status| Err(context.fail_send(host, status)))
     }
 
+    pub fn lengthen_timeout(&mut self, exponent: u8) {
+        self.timing.lengthen_timeout(exponent);
+    }
+
     pub fn handle_timeout(
         &mut self,
         (ways, now): (&Ways, Nanos),
