@@ -22,8 +22,8 @@ const COUNTERS: [Counter; 6] = [
 #[derive(Debug)]
 struct Row {
     time: Nanos,
-    /// The time up to which its bytes were counted.
-    counted_at: Nanos,
+    /// The time up to which its bytes were counted, with the fraction of a nanosecond.
+    counted_at: f64,
     counts: [Option<u64>; 8],
 }
 
@@ -51,7 +51,7 @@ impl<W: Write> Trace<W> {
         qp: &QpStatus,
         priority: Option<&PriorityCounters>,
     ) -> io::Result<()> {
-        self.record_counted_at(time, time, flow, qp, priority)
+        self.record_counted_at(time, time as f64, flow, qp, priority)
     }
 
     /// Like [`record`](Self::record), for bytes that were counted up to `counted_at`. The rates go
@@ -59,7 +59,7 @@ impl<W: Write> Trace<W> {
     pub fn record_counted_at(
         &mut self,
         time: Nanos,
-        counted_at: Nanos,
+        counted_at: f64,
         flow: &str,
         qp: &QpStatus,
         priority: Option<&PriorityCounters>,
@@ -76,9 +76,8 @@ impl<W: Write> Trace<W> {
         let Some(last) = last.filter(|last| last.time < time) else { return Ok(()) };
         let rises: [_; 8] =
             std::array::from_fn(|index| Some(counts[index]?.saturating_sub(last.counts[index]?)));
-        let elapsed = counted_at.saturating_sub(last.counted_at);
-        let gbps =
-            |bytes: u64| if elapsed == 0 { 0.0 } else { bytes as f64 * 8.0 / elapsed as f64 };
+        let elapsed = counted_at - last.counted_at;
+        let gbps = |bytes: u64| if elapsed > 0.0 { bytes as f64 * 8.0 / elapsed } else { 0.0 };
         let rates = rises[..2].iter().map(|bytes| bytes.map(gbps));
         let state = [
             qp.congestion.map(|state| state.rate.bps() / 1e9),

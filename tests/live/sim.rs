@@ -134,3 +134,9 @@ fn a_case_runs_if_it_fits_the_memory_and_is_refused_beforehand_if_not() {
     // One run of this fits, and two at once would not.
     all_to_all(4).ok().says("Medians of 2 seeds");
 }
+
+#[test]
+fn buffers_that_do_not_fit_the_address_space_are_refused_beforehand() {
+    run(&format!("ulimit -v 2500000; {XROCE} sim all-to-all -j1"))
+        .fails(2, &["address space", "ulimit -v"]);
+}

@@ -9,6 +9,7 @@ use xroce_nic::{NEVER, Nanos, Pacer, Rate};
 
 pub(crate) use fault::{CodeSet, Condition};
 pub use fault::{Effect, Fault, Selector};
+pub(crate) use rules::default_hold;
 
 use crate::switch::{Count, Counts};
 use rules::{Rules, Verdict};
@@ -67,6 +68,7 @@ struct Faults {
     shortest_hold: Nanos,
     rng: ChaCha8Rng,
     counts: Counts,
+    slowed_time: f64,
 }
 
 #[derive(Debug)]
@@ -103,6 +105,7 @@ impl Cable {
                 shortest_hold: if spec.live { SHORTEST_LIVE_HOLD } else { 0 },
                 rng: ChaCha8Rng::seed_from_u64(spec.seed),
                 counts: Counts::default(),
+                slowed_time: 0.0,
             }),
         }
     }
@@ -131,7 +134,25 @@ impl Cable {
         self.faults.rules.update(time);
         // The frame that is being sent has its time of arrival, and a higher rate cannot hurry it.
         let from = if rate > self.pacer.rate() { now.max(self.pacer.ready_at()) } else { now };
+        let ready_at = self.pacer.ready_at();
         self.pacer.set_rate(from, rate);
+        self.faults.slowed_time += self.pacer.ready_at().saturating_sub(ready_at) as f64;
+    }
+
+    /// The nanoseconds by which its frames have taken longer to send than at its full rate.
+    pub fn slowed_time(&self) -> f64 {
+        self.faults.slowed_time
+    }
+
+    /// Spends the time of a frame of `len` bytes.
+    #[inline]
+    fn charge(&mut self, now: Nanos, len: usize) {
+        self.pacer.charge(now, len);
+        if self.condition.rate.is_some() {
+            let bits = (8 * (len.max(60) + Rate::FRAME_OVERHEAD)) as f64;
+            self.faults.slowed_time +=
+                bits * (1e9 / self.pacer.rate().bps() - 1e9 / self.rate.bps());
+        }
     }
 
     /// What its faults have done to frames.
@@ -159,7 +180,7 @@ impl Cable {
     /// Sends a frame, and says when its end arrives, if it does.
     #[inline]
     pub fn send(&mut self, now: Nanos, frame: &mut [u8]) -> Option<Arrival> {
-        self.pacer.charge(now, frame.len());
+        self.charge(now, frame.len());
         let mut arrival = self.cross(now, self.pacer.ready_at(), frame)?;
         if arrival.copy.is_some() {
             arrival.copy = Some(self.send_copy(now, frame.len()));
@@ -170,7 +191,7 @@ impl Cable {
     /// Spends the time of a duplicate of `len` bytes, and says when its end arrives.
     #[cold]
     fn send_copy(&mut self, now: Nanos, len: usize) -> Nanos {
-        self.pacer.charge(now, len);
+        self.charge(now, len);
         self.arrive_in_order(self.pacer.ready_at(), len)
     }
 
@@ -246,7 +267,7 @@ impl Cable {
         if self.has_sped_up {
             let bits = 8 * (len.max(60) + Rate::FRAME_OVERHEAD);
             // Rounding up would slow the link for good.
-            self.last_arrival += (bits as f64 * 1e9 / self.rate.bps()) as Nanos;
+            self.last_arrival += (bits as f64 * 1e9 / self.pacer.rate().bps()) as Nanos;
         }
         self.last_arrival = self.last_arrival.max(departure + self.delay + self.condition.delay);
         self.last_arrival

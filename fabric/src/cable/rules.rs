@@ -11,6 +11,11 @@ use crate::switch::{FRAME, Headers};
 /// By default, a reordered frame is held for the time of this many full frames.
 const HELD_FRAMES: u64 = 4;
 
+/// How long a reordered frame is held by default, on a link of `rate`.
+pub(crate) fn default_hold(rate: Rate) -> Nanos {
+    rate.time_for(HELD_FRAMES * FRAME)
+}
+
 /// What is to become of a frame that is not dropped.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Verdict {
@@ -110,7 +115,7 @@ impl Rules {
                 Effect::Corruption(chance) => verdict.corrupt |= happens(chance),
                 Effect::Duplication(chance) => verdict.duplicate |= happens(chance),
                 Effect::Reordering { chance, delay } if happens(chance) => {
-                    let hold = delay.unwrap_or_else(|| link_rate.time_for(HELD_FRAMES * FRAME));
+                    let hold = delay.unwrap_or_else(|| default_hold(link_rate));
                     verdict.hold = verdict.hold.max(Some(hold));
                 }
                 Effect::Rewrite { dscp, ecn } => {

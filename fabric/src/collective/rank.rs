@@ -52,6 +52,8 @@ struct Progress {
 #[derive(Debug)]
 pub struct Rank {
     job: Job,
+    /// The WRITEs that a QP may have outstanding at present.
+    depth: usize,
     rank: usize,
     cq: CqId,
     region: Region,
@@ -105,6 +107,7 @@ impl Rank {
         let (layout, stages) = (Layout::new(job, rank, 0), job.stages());
         Ok(Self {
             job: job.clone(),
+            depth: job.depth,
             rank,
             cq,
             region,
@@ -120,6 +123,11 @@ impl Rank {
 
     fn id(connection: usize, qp: usize) -> u64 {
         (connection << 16 | qp) as u64
+    }
+
+    /// Lets each QP have fewer WRITEs outstanding than its job's depth.
+    pub(crate) fn set_depth(&mut self, depth: usize) {
+        self.depth = depth.min(self.job.depth);
     }
 
     /// Its number.
@@ -262,7 +270,7 @@ impl Rank {
         let Connection { qps, buffer, queues, .. } = &mut self.connections[index];
         let (outstanding, waiting) = &mut queues[nth];
         while let Some(Piece { from, to, tag }) =
-            waiting.pop_front_if(|_| *outstanding < self.job.depth)
+            waiting.pop_front_if(|_| *outstanding < self.depth)
         {
             let (list, write) = (
                 [self.region.sge(from)],

@@ -53,9 +53,7 @@ fn bounds(case: &Case, flow: &Flow, reach: &Reach, measured: f64, of_window: f64
     }
     if flow.verb != Verb::Collective {
         let packets = u64::from(case.topology.shape.mtu.packets(flow.size as u32));
-        let depth = reach.depth(case, flow, reach.window(case, SIMULATED_WINDOW)) as u64;
-        let messages =
-            if flow.verb == Verb::Read { depth.min(reach.reads(flow).into()) } else { depth };
+        let messages = reach.depth(case, flow, SIMULATED_WINDOW) as u64;
         bounds.push(of_each_qp(LimitKind::Messages, messages * packets));
     }
     bounds

@@ -3,6 +3,7 @@
 mod limits;
 mod rates;
 mod readings;
+mod remarks;
 
 use std::collections::BTreeMap;
 
@@ -58,6 +59,32 @@ pub struct FlowResult {
     pub error: Option<String>,
     /// What held it back, if that was a bound on its packets in flight.
     pub limit: Option<Limit>,
+    /// What else its rates cannot be understood without.
+    pub remarks: Vec<Remark>,
+}
+
+/// Why a flow's rate is not what its scenario suggests.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Remark {
+    /// Messages that were held up before the steady state arrived in it, and lift it above the
+    /// flow's limit.
+    Backlog {
+        /// That limit.
+        limit_gbps: f64,
+    },
+    /// Much of the time that is measured had passed before any data could arrive.
+    ShortRun {
+        /// When that was.
+        first_arrival: f64,
+    },
+    /// NSCC takes the delay that a fault adds for a queue.
+    DelayAsQueue {
+        /// What the fault adds to the round trip.
+        added_delay: f64,
+        /// The round trip without it.
+        round_trip: f64,
+    },
 }
 
 /// What bounds the packets in flight.

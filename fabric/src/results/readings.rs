@@ -4,7 +4,7 @@ use xroce_nic::stat::PathReport;
 use xroce_nic::{Counter, CounterKind, Counters, Nanos, QpType, Rate};
 
 use super::rates::{self, Rates};
-use super::{CaseResult, FlowResult, PortResult, Totals, limits};
+use super::{CaseResult, FlowResult, PortResult, Totals, limits, remarks};
 use crate::Case;
 use crate::switch::{Count, Counts, Reading};
 use crate::topology::Node;
@@ -41,6 +41,7 @@ impl Readings {
             all_rates.push(rates);
         }
         limits::find(case, &shared.reaches, &mut flows);
+        remarks::find(shared, &mut flows);
         let (mut groups, mut first) = (Vec::new(), 0);
         for table in flows.chunk_by(|one, other| one.name == other.name) {
             groups.push(rates::group(&table[0].name, &all_rates[first..first + table.len()]));
@@ -131,10 +132,10 @@ impl Readings {
     }
 
     fn ports(&self, Case { topology, .. }: &Case) -> Vec<PortResult> {
-        let bits = |reading: &Reading, port: usize| {
+        let busy_time = |reading: &Reading, port: usize, rate: Rate| {
             let (counts, _) = &reading.ports[port];
             let overhead = Rate::FRAME_OVERHEAD as u64 * counts[Count::TxPackets];
-            (8 * (counts[Count::TxBytes] + overhead)) as f64 - reading.unsent_bits[port]
+            8e9 * (counts[Count::TxBytes] + overhead) as f64 / rate.bps() + reading.extra_time[port]
         };
         let mut results = Vec::new();
         for (index, switch) in topology.switches.iter().enumerate() {
@@ -142,13 +143,12 @@ impl Readings {
             for (port, (counts, peak_queue)) in last.ports.iter().enumerate() {
                 let jack = (Node::Switch(index), port);
                 // What has yet to leave may be of a pause frame, which is not counted.
-                let sent = (bits(after, port) - bits(before, port)).max(0.0);
+                let rate = topology.rate(jack);
+                let busy = (busy_time(after, port, rate) - busy_time(before, port, rate)).max(0.0);
                 let result = PortResult {
                     switch: switch.name.clone(),
                     port: topology.port_name(jack),
-                    utilisation: sent
-                        / topology.rate(jack).bps()
-                        / seconds((after.time - before.time).max(1)),
+                    utilisation: busy / (after.time - before.time).max(1) as f64,
                     bytes: counts[Count::TxBytes],
                     peak_queue: *peak_queue,
                     marked: counts[Count::Marked],
@@ -210,5 +210,6 @@ fn flow_result(case: &Case, rates: &Rates, sender: &Tally, receiver: &Tally) -> 
         timeouts: both(Counter::LocalAckTimeoutErr),
         error: sender.error.or(receiver.error).map(|status| status.to_string()),
         limit: None,
+        remarks: Vec::new(),
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use xroce_nic::limits::MAX_WINDOW;
 use xroce_nic::units::{parse_probability, parse_size, parse_size_within, parse_time};
 use xroce_nic::{Class, Congestion, MrcConfig, Mtu, Nanos, PortConfig, Priorities, Rate};
 
@@ -354,7 +355,7 @@ pub fn nic(table: &mut Table, topology: &Topology, policy: &Policy) -> Nic {
         source_port: table.read("source_port", number(1, u16::MAX)),
         ack_dscp: table.read("ack_dscp", number(0, 63)),
         ipv6: table.read("ipv6", truth).unwrap_or(false),
-        window: table.read("window", number(1, 1 << 16)),
+        window: table.read("window", number(1, MAX_WINDOW)),
         timeout: table.read("qp_timeout", number(1, 31)),
         receive_rate: table.get("receive_rate"),
     };

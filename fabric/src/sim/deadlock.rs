@@ -11,8 +11,8 @@ use xroce_nic::{NEVER, Nanos};
 use crate::Case;
 use crate::results::{Deadlock, PausedQueue, seconds};
 use crate::switch::Switch;
-use crate::topology::Node;
-use crate::traffic::longest_added_delay;
+use crate::topology::{Link, Node, link};
+use crate::traffic::added_delay;
 
 /// The time between two searches while the flows post.
 const INTERVAL: Nanos = 50_000;
@@ -30,8 +30,6 @@ type Waits = BTreeMap<Queue, Vec<Vec<Queue>>>;
 
 pub struct Detector<'a> {
     case: &'a Case,
-    /// After a pause this long, no frame of the queue's and no word to resume is on the cable.
-    patience: Nanos,
     /// When it next wants to [`look`](Self::look).
     pub due: Nanos,
     /// The cycle that it has found and that still holds, and when its last queue was paused.
@@ -44,7 +42,6 @@ impl<'a> Detector<'a> {
     pub fn new(case: &'a Case) -> Self {
         Self {
             case,
-            patience: case.topology.base_rtt() + longest_added_delay(case),
             due: if case.topology.shape.spines > 0 { 0 } else { NEVER },
             standing: None,
             ended: None,
@@ -69,14 +66,28 @@ impl<'a> Detector<'a> {
         });
     }
 
-    /// What the queues between switches wait for, if they have been paused for long enough.
+    /// The most that faults add to the round trip of what was on a link between two times.
+    fn added_delay(&self, link: Link, since: Nanos, now: Nanos) -> Nanos {
+        let begun = || self.case.faults_on(link).filter(|fault| fault.from <= now);
+        let longest: Nanos = begun().map(added_delay).sum();
+        let emptied = longest + self.case.topology.base_rtt();
+        begun().filter(|fault| fault.until.saturating_add(emptied) > since).map(added_delay).sum()
+    }
+
+    /// What the queues between switches wait for, if they have been paused for a round trip of their
+    /// link. Then no frame of theirs and no word to resume is on the cable.
     fn waits(&self, now: Nanos, switches: &[Switch]) -> Waits {
         let mut waits = Waits::new();
-        let Some(before) = now.checked_sub(self.patience) else { return waits };
+        let Some(before) = now.checked_sub(self.case.topology.base_rtt()) else { return waits };
         for (index, switch) in switches.iter().enumerate() {
             for (port, priority) in switch.stalled_queues(before) {
                 let peer = self.case.topology.peer((Node::Switch(index), port));
                 let (Node::Switch(next), ingress) = peer else { continue };
+                let since = switch.stalled_since(port, priority).unwrap_or(now);
+                if since + self.added_delay(link(Node::Switch(index), peer.0), since, now) > before
+                {
+                    continue;
+                }
                 let in_next = |(port, priority)| Queue { switch: next, port, priority };
                 let reasons = switches[next].queues_behind_pause(ingress, priority).into_iter();
                 let reasons = reasons.map(|queues| queues.into_iter().map(in_next).collect());

@@ -19,12 +19,14 @@ pub(super) struct Host<'a> {
     lateness: Option<Lateness<'a>>,
 }
 
-/// Over several planes, the mean time holds the sum of their bytes to the sum of their rates.
+/// Over several planes, the mean time, weighted by their rates, holds the sum of their bytes to the sum of their rates.
 impl Wires for Vec<Port> {
     fn counted_until(&self, now: Nanos, planes: Range<usize>, receives: bool) -> f64 {
         let until = if receives { Port::received_until } else { Port::sent_until };
         let ports = &self[planes];
-        ports.iter().map(|port| until(port, now)).sum::<f64>() / ports.len() as f64
+        let weight = |port: &Port| port.rate(now, receives).bps();
+        let total: f64 = ports.iter().map(weight).sum();
+        ports.iter().map(|port| until(port, now) * (weight(port) / total)).sum()
     }
 }
 
@@ -36,7 +38,7 @@ impl<'a> Host<'a> {
     ) -> Result<Self, VerbsError> {
         let case = shared.case;
         let software = case.software_hosts.as_ref().filter(|it| it.hosts.contains(&index));
-        let mut ports: Vec<_> =
+        let ports: Vec<_> =
             (0..case.topology.shape.planes).map(|plane| Port::new(case, index, plane)).collect();
         let mut defaults = Defaults {
             window: SIMULATED_WINDOW,
@@ -44,13 +46,8 @@ impl<'a> Host<'a> {
             mrc_timeout: MRC_TIMEOUT,
         };
         if software.is_some() {
-            // As on a live host, the round trip is measured, and one peer's window is half a ring.
+            // As on a live host, the round trip is measured.
             defaults.base_rtt = None;
-            let window = |flow: &usize| shared.reaches[*flow].window(case, SIMULATED_WINDOW);
-            let widest = shared.flows[index].iter().map(window).max().unwrap_or(0);
-            for port in &mut ports {
-                port.grow_ring(2 * widest as usize);
-            }
         }
         let mut engine = network.engine(index);
         let traffic = Traffic::new(shared, index, defaults, &mut engine)?;
@@ -60,6 +57,10 @@ impl<'a> Host<'a> {
 
     /// Puts a frame in the ring of a plane's port.
     pub fn deliver(&mut self, now: Nanos, plane: usize, frame: Vec<u8>) {
+        if self.lateness.is_some() {
+            // As on a live host, one peer's window is half a ring.
+            self.ports[plane].grow_ring(2 * self.traffic.widest_window() as usize);
+        }
         self.ports[plane].deliver_at(now, frame);
         if let Some(lateness) = &mut self.lateness {
             lateness.frame_arrived(now);

@@ -3,6 +3,7 @@
 mod agenda;
 mod deadlock;
 mod host;
+mod inflow;
 mod lateness;
 mod network;
 mod port;

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use xroce_nic::link::{Fill, Link};
 use xroce_nic::wire::{Frame, FrameMut, MAX_FRAME};
-use xroce_nic::{Counter, Counters, Mtu, NEVER, Nanos, Pacer, Priorities, Rate};
+use xroce_nic::{Counter, Counters, NEVER, Nanos, Pacer, Priorities, Rate};
 
+use super::inflow::Inflow;
 use crate::Case;
 use crate::cable::{Arrival, Cable, CableSpec};
 use crate::topology::{Jack, Node};
@@ -21,11 +22,7 @@ pub struct Port {
     now: Nanos,
     /// Each frame with when it arrived.
     ring: VecDeque<(Nanos, Vec<u8>)>,
-    /// The nanoseconds that a byte takes on its link, and those of the longest frame.
-    byte_time: f64,
-    frame_time: f64,
-    /// When the frames that its host has taken had arrived, and no faster than the link's rate.
-    taken_until: f64,
+    inflow: Inflow,
     capacity: usize,
     /// Holds a slow host to its receive rate.
     intake: Option<Pacer>,
@@ -45,16 +42,12 @@ impl Port {
             seed: case.seed_of(plane as u8, host),
         });
         cable.start_schedule(0);
-        let byte_time = 8e9 / topology.rate(jack).bps();
-        let longest_frame = MAX_FRAME - Mtu::MAX.bytes() + topology.shape.mtu.bytes();
         Self {
             jack,
             cable,
             now: 0,
             ring: VecDeque::new(),
-            byte_time,
-            frame_time: byte_time * (longest_frame + Rate::FRAME_OVERHEAD) as f64,
-            taken_until: 0.0,
+            inflow: Inflow::new(case, jack),
             capacity: RING,
             intake: case.nic.receive_rate.map(|rate| Pacer::new(rate, 1)),
             overflowed: 0,
@@ -92,11 +85,18 @@ impl Port {
     /// had begun to. Between two such times no more arrives than the link carries, however short
     /// the span is. For a host that is slower than its link, this goes by when it takes them.
     pub(super) fn received_until(&self, now: Nanos) -> f64 {
-        if let Some(intake) = self.intake.as_ref().filter(|it| it.rate() < self.cable.rate) {
-            return now.max(intake.ready_at()) as f64;
-        }
         let next_arrival = self.ring.front().map_or(now, |(time, _)| *time);
-        self.taken_until.max(next_arrival as f64 - self.frame_time)
+        match &self.intake {
+            Some(intake) if intake.rate() < self.inflow.rate(next_arrival) => {
+                now.max(intake.ready_at()) as f64
+            }
+            _ => self.inflow.counted_until(next_arrival),
+        }
+    }
+
+    /// The rate of its link at `now`, inwards if `receives`.
+    pub(super) fn rate(&self, now: Nanos, receives: bool) -> Rate {
+        if receives { self.inflow.rate(now) } else { self.cable.present_rate() }
     }
 
     /// The time by which the frames that its host has sent have left whole, from `now` on.
@@ -129,8 +129,7 @@ impl Link for Port {
     fn receive(&mut self, max: usize, take: &mut dyn FnMut(Frame<'_>)) -> usize {
         let ready = max > 0 && self.has_frame();
         let Some((arrival, frame)) = self.ring.pop_front_if(|_| ready) else { return 0 };
-        let wire_time = self.byte_time * (frame.len() + Rate::FRAME_OVERHEAD) as f64;
-        self.taken_until = (self.taken_until + wire_time).max(arrival as f64);
+        self.inflow.take(arrival, frame.len());
         self.intake.iter_mut().for_each(|pacer| pacer.charge(self.now, frame.len()));
         take(Frame::from(&frame[..]));
         1

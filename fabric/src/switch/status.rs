@@ -15,8 +15,9 @@ pub(crate) struct Reading {
     pub time: Nanos,
     /// Each port's counts, and the most bytes that one of its queues has held.
     pub ports: Vec<(Counts, u64)>,
-    /// Each port's bits that are counted as sent and have yet to leave. A live switch gives none.
-    pub unsent_bits: Vec<f64>,
+    /// The nanoseconds for which each port has sent, beyond what its counted frames take at its full
+    /// rate. A fault that slows it adds to that, and a frame that has yet to leave whole takes off.
+    pub extra_time: Vec<f64>,
     /// In seconds from the start of its schedule.
     pub first_mark: Option<f64>,
     pub first_pause: Option<f64>,
@@ -29,10 +30,11 @@ impl From<Snapshot> for Reading {
             Count::ALL.iter().for_each(|count| counts[*count] = part.count(count.name()));
             (counts, part.gauges.get("peak_queue_bytes").map_or(0, |bytes| *bytes as u64))
         };
+        let slowed = |part: &Part| part.gauges.get("slowed_seconds").map_or(0.0, |time| time * 1e9);
         Self {
             time: (snapshot.uptime * 1e9) as Nanos,
             ports: snapshot.ports.iter().map(port).collect(),
-            unsent_bits: vec![0.0; snapshot.ports.len()],
+            extra_time: snapshot.ports.iter().map(slowed).collect(),
             first_mark: snapshot.device.gauges.get("first_mark_seconds").copied(),
             first_pause: snapshot.device.gauges.get("first_pause_seconds").copied(),
         }
@@ -50,13 +52,13 @@ impl Switch {
             let counts = (0..8).fold(Counts::default(), |sum, at| sum.plus(&port.counts(now, at)));
             (counts, port.queues.iter().map(|queue| queue.peak).fold(0, u64::max))
         };
-        let unsent_bits = |Port { cable, .. }: &Port| {
-            cable.ready_at().saturating_sub(now) as f64 * cable.present_rate().bps() / 1e9
+        let extra_time = |Port { cable, .. }: &Port| {
+            cable.slowed_time() - cable.ready_at().saturating_sub(now) as f64
         };
         Reading {
             time: now,
             ports: self.ports.iter().map(port).collect(),
-            unsent_bits: self.ports.iter().map(unsent_bits).collect(),
+            extra_time: self.ports.iter().map(extra_time).collect(),
             first_mark: self.seconds(self.first_mark),
             first_pause: self.seconds(self.first_pause),
         }
@@ -110,6 +112,9 @@ impl Switch {
                 ("peak_queue_bytes", peak as f64),
             ];
             part.gauges.extend(gauges.map(|(name, value)| (name.into(), value)));
+            if port.cable.slowed_time() > 0.0 {
+                part.gauges.insert("slowed_seconds".into(), port.cable.slowed_time() / 1e9);
+            }
             ports.push(part);
             total = total.plus(&sum);
         }

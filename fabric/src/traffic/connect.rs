@@ -13,10 +13,6 @@ use super::{End, Traffic};
 use crate::random::mix;
 use crate::scenario::{Flow, Verb};
 
-/// What an ACK timeout's exponent multiplies.
-const RC_TIMEOUT_UNIT: Nanos = 4096;
-const MRC_TIMEOUT_UNIT: Nanos = 1024;
-
 /// A way that an end needs to its peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Way {
@@ -80,6 +76,7 @@ impl Traffic<'_> {
         let (case, nic, qp) = (self.case, &self.case.nic, end.qps[nth]);
         let (flow, receives) = (&case.flows[end.tally.flow], end.tally.receives);
         let reach = &self.shared.reaches[end.tally.flow];
+        let at_first = &self.shared.stages[0].reaches[end.tally.flow];
         // Both ends draw the same entropy and PSNs from the seed.
         let random = mix(case.seed_of(b'f', end.tally.flow), nth as u64);
         let psn = |receives: bool| Psn::new(mix(random, receives.into()) as u32);
@@ -103,9 +100,9 @@ impl Traffic<'_> {
             params.profile = profile.cloned();
             params.more_planes = planes[1..].iter().map(dress).collect();
             engine.set_mrc(qp, params)?;
-            send.timeout = reach.timeout(self.defaults.mrc_timeout, MRC_TIMEOUT_UNIT);
+            send.timeout = self.defaults.mrc_timeout.max(at_first.least_timeout(true));
         } else {
-            send.timeout = reach.timeout(send.timeout, RC_TIMEOUT_UNIT);
+            send.timeout = send.timeout.max(at_first.least_timeout(false));
             if let Some(profile) = profile {
                 path = profile.in_turn(end.tally.flow * flow.qps + nth).steer(&path);
             }
@@ -120,7 +117,7 @@ impl Traffic<'_> {
         });
         receive.max_dest_rd_atomic = reach.reads(flow);
         send.max_rd_atomic = reach.reads(flow);
-        send.window = reach.window(case, self.defaults.window);
+        send.window = at_first.window(case, self.defaults.window);
         send.timeout = nic.timeout.unwrap_or(send.timeout);
         engine.modify_qp(qp, Transition::Init { access: Access::all(), qkey: 0 })?;
         engine.modify_qp(qp, Transition::ReadyToReceive(receive))?;
@@ -154,14 +151,13 @@ impl Traffic<'_> {
                     rank.filter(|it| it.qps == end.qps).for_each(|it| it.buffer = theirs.buffer);
                     None
                 }
-                _ if end.free.is_empty() => None,
+                _ if end.tally.receives != (flow.verb == Verb::Read) => None,
                 Verb::Write => Some(Operation::Write { to: theirs.buffer, immediate: None }),
                 Verb::Read => Some(Operation::Read { from: theirs.buffer }),
                 Verb::Send => Some(Operation::SEND),
             };
-            self.timers.extend(end.operation.map(|_| (flow.start, index)));
         }
-        Ok(())
+        self.follow_stage(engine)
     }
 
     /// When the next plan comes into force.

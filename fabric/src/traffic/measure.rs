@@ -130,13 +130,7 @@ impl Traffic<'_> {
                     engine.priority_counters(now, port)[priority]
                 });
                 // Writing to memory cannot fail.
-                let _ = trace.record_counted_at(
-                    time,
-                    counted as Nanos,
-                    &label,
-                    &status,
-                    priority.as_ref(),
-                );
+                let _ = trace.record_counted_at(time, counted, &label, &status, priority.as_ref());
             }
         }
         Ok(())

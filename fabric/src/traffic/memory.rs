@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use xroce_nic::QpType;
 
 use super::reach::{MPR_UNIT, Reach, window_key};
-use super::{RECEIVES, SIMULATED_WINDOW, collective_depth};
+use super::{RECEIVES, SIMULATED_WINDOW, Stage, collective_depth};
 use crate::Case;
 use crate::scenario::{Flow, Verb};
 
@@ -24,7 +24,7 @@ const MRC_PLANE: u64 = 26_000;
 const FRAME: f64 = 200.0;
 
 fn connection(case: &Case, flow: &Flow, reach: &Reach, collective_depth: usize) -> u64 {
-    let depth = || reach.depth(case, flow, reach.window(case, SIMULATED_WINDOW));
+    let depth = || reach.depth(case, flow, SIMULATED_WINDOW);
     let requests = match flow.verb {
         Verb::Collective => 2 * collective_depth,
         Verb::Send => depth() + RECEIVES,
@@ -50,10 +50,23 @@ impl Case {
         self.flows.iter().any(|flow| flow.qp_type == QpType::Mrc)
     }
 
+    /// The address space of the regions whose data is not kept. They take next to no memory, but
+    /// `ulimit -v` counts them.
+    pub fn blank_memory(&self) -> u64 {
+        let mut longest = vec![0; self.topology.hosts.len()];
+        for flow in self.flows.iter().filter(|flow| flow.verb != Verb::Collective) {
+            for host in [flow.from, flow.to] {
+                longest[host] = longest[host].max(flow.size as u64);
+            }
+        }
+        let job = self.collective.as_ref().map(|it| &it.job).filter(|job| !job.check);
+        longest.iter().sum::<u64>() + job.map_or(0, |job| (job.ranks * job.memory()) as u64)
+    }
+
     /// About how many bytes a run takes for its ports, its QPs, its data and the frames on its
     /// cables. The frames that will wait in switches cannot be told beforehand.
     pub fn memory(&self) -> u64 {
-        let (topology, reaches) = (&self.topology, Reach::of_flows(self, false));
+        let (topology, reaches) = (&self.topology, Stage::widest(&Stage::all(self, false)));
         let switch_ports: usize = topology.switches.iter().map(|it| it.peers.len()).sum();
         let mut bytes = HOST_PORT * (topology.hosts.len() * topology.shape.planes) as u64
             + SWITCH_PORT * switch_ports as u64;
@@ -65,14 +78,17 @@ impl Case {
         for (flow, reach) in self.flows.iter().zip(&reaches) {
             bytes += FLOW + flow.qps as u64 * connection(self, flow, reach, depth);
             // Data is on its way for half of a round trip.
-            let time = (reach.longest_round_trip / 2).min(flow.stop.saturating_sub(flow.start));
+            let time = reach.longest_round_trip / 2;
             let offered = flow.rate.map_or(reach.rate, |rate| rate.min(reach.rate));
             let most = match (flow.messages, &self.collective) {
                 (_, Some(collective)) if flow.verb == Verb::Collective => {
                     collective.job.memory() as f64 / 2.0
                 }
-                (Some(messages), _) => messages as f64 * flow.size as f64,
-                (None, _) => f64::MAX,
+                // What it has posted is sent even after it has stopped.
+                _ => {
+                    let posted = flow.qps * reach.depth(self, flow, SIMULATED_WINDOW);
+                    flow.messages.unwrap_or(u64::MAX).min(posted as u64) as f64 * flow.size as f64
+                }
             };
             let payload = (offered.bytes_in(time) as f64).min(most);
             let packets = payload / reach.payload.max(FRAME);

@@ -6,6 +6,7 @@ mod measure;
 mod memory;
 mod reach;
 mod referee;
+mod stages;
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -15,8 +16,9 @@ use xroce_nic::{QpConfig, Qpn, Region, SendRequest, Status, Transition, VerbsErr
 
 pub use connect::Way;
 pub use measure::{Delivered, Tally, Wires};
-pub use reach::{MAX_MPR, MPR_UNIT, Reach, longest_added_delay, window_key};
+pub use reach::{MAX_MPR, MPR_UNIT, Reach, added_delay, window_key};
 pub use referee::Referee;
+pub use stages::Stage;
 
 use crate::collective::{Job, Rank};
 use crate::planner::Placement;
@@ -42,7 +44,9 @@ pub struct Shared<'a> {
     pub case: &'a Case,
     /// The indexes of the flows that each host takes part in.
     pub flows: Vec<Vec<usize>>,
-    /// Each flow's path.
+    pub is_live: bool,
+    pub stages: Vec<Stage>,
+    /// Each flow's path at its widest.
     pub reaches: Vec<Reach>,
     pub referee: Option<Referee<'a>>,
     /// The WRITEs that each QP of the collective may have outstanding.
@@ -66,10 +70,13 @@ impl<'a> Shared<'a> {
         for (index, flow) in case.flows.iter().enumerate() {
             [flow.from, flow.to].into_iter().for_each(|host| flows[host].push(index));
         }
-        let reaches = Reach::of_flows(case, is_live);
+        let stages = Stage::all(case, is_live);
+        let reaches = Stage::widest(&stages);
         Self {
             case,
             flows,
+            is_live,
+            stages,
             collective_depth: collective_depth(case, &reaches),
             reaches,
             referee: Referee::new(case),
@@ -96,6 +103,9 @@ struct End {
     qps: Vec<Qpn>,
     /// Set if it posts the requests.
     operation: Option<Operation>,
+    /// The requests that each QP may have outstanding at present, and those that it has.
+    depth: usize,
+    outstanding: Vec<usize>,
     /// The QPs with room for a request, once for each.
     free: VecDeque<usize>,
     posted: u64,
@@ -110,6 +120,13 @@ impl End {
         let paced = |rate: xroce_nic::Rate| rate.time_for(self.posted * flow.size as u64);
         flow.start + flow.rate.map_or(0, |rate| self.held_up + paced(rate))
     }
+
+    /// Writes off the time up to `time`, if its queues have been full.
+    fn note_hold_up(&mut self, flow: &Flow, time: Nanos) {
+        if self.free.is_empty() && flow.rate.is_some() {
+            self.held_up += time.saturating_sub(self.next_due(flow));
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -122,6 +139,9 @@ pub struct Traffic<'a> {
     end: Nanos,
     /// How many plans have come into force.
     plans: usize,
+    /// How many stages have begun.
+    stages: usize,
+    widest_window: u32,
     cq: CqId,
     region: Region,
     defaults: Defaults,
@@ -146,10 +166,8 @@ impl<'a> Traffic<'a> {
         engine: &mut Engine,
     ) -> Result<Self, VerbsError> {
         let (case, flows) = (shared.case, &shared.flows[host]);
-        let depth = |index: usize| {
-            let reach = &shared.reaches[index];
-            reach.depth(case, &case.flows[index], reach.window(case, defaults.window))
-        };
+        let depth =
+            |index: usize| shared.reaches[index].depth(case, &case.flows[index], defaults.window);
         let own =
             || flows.iter().copied().filter(|index| case.flows[*index].verb != Verb::Collective);
         let pd = engine.create_pd();
@@ -169,6 +187,8 @@ impl<'a> Traffic<'a> {
             rank: rank.map(|(job, rank)| Rank::new(&job, rank, engine)).transpose()?,
             end: case.duration,
             plans: 0,
+            stages: 0,
+            widest_window: 0,
             cq,
             region,
             defaults,
@@ -197,12 +217,20 @@ impl<'a> Traffic<'a> {
                     .map(|nth| this.create_qp((config, flow), nth, engine))
                     .collect::<Result<_, _>>()?,
             };
-            let free = (0..config.send_depth * flow.qps).map(|slot| slot % flow.qps).collect();
             if tally.receives && flow.stop < case.duration {
                 this.stops.insert((flow.stop, this.ends.len()));
             }
-            let end =
-                End { tally, qps, operation: None, free, posted: 0, completed: 0, held_up: 0 };
+            let end = End {
+                tally,
+                qps,
+                operation: None,
+                depth: 0,
+                outstanding: vec![0; flow.qps],
+                free: VecDeque::new(),
+                posted: 0,
+                completed: 0,
+                held_up: 0,
+            };
             this.ends.push(end);
         }
         Ok(this)
@@ -249,6 +277,9 @@ impl<'a> Traffic<'a> {
         while self.next_plan() <= time {
             self.follow_plan(engine)?;
         }
+        while self.next_stage() <= time {
+            self.follow_stage(engine)?;
+        }
         if let Some(referee) = &self.shared.referee {
             if let Some(rank) = self.rank.as_mut().filter(|_| time < self.end) {
                 referee.step(time, rank, engine)?;
@@ -256,7 +287,7 @@ impl<'a> Traffic<'a> {
             self.end = if referee.is_over() { self.end.min(time) } else { self.end };
         }
         while let Some(completion) = engine.poll_cq(self.cq)? {
-            let (index, nth) = ((completion.id >> 16) as usize, completion.id as u16);
+            let (index, nth) = ((completion.id >> 16) as usize, usize::from(completion.id as u16));
             let end = &mut self.ends[index];
             let flow = &self.case.flows[end.tally.flow];
             if completion.status != Status::Success {
@@ -267,10 +298,9 @@ impl<'a> Traffic<'a> {
                 end.tally.finished = (Some(end.completed) == flow.messages
                     && end.tally.error.is_none())
                 .then_some(time);
-                if end.free.is_empty() && flow.rate.is_some() {
-                    end.held_up += time.saturating_sub(end.next_due(flow));
-                }
-                end.free.push_back(nth.into());
+                end.note_hold_up(flow, time);
+                end.outstanding[nth] -= 1;
+                end.free.extend((end.outstanding[nth] < end.depth).then_some(nth));
                 self.post(time, index, engine)?;
             } else if end.tally.error.is_none() {
                 engine.post_receive(
@@ -311,6 +341,7 @@ impl<'a> Traffic<'a> {
                 &SendRequest::new(Self::id(index, nth), operation, Data::List(&list)),
             )?;
             end.free.pop_front();
+            end.outstanding[nth] += 1;
             (end.posted, self.outstanding) = (end.posted + 1, self.outstanding + 1);
         }
         Ok(())
@@ -319,7 +350,7 @@ impl<'a> Traffic<'a> {
     /// When it must next be stepped, even if no frame comes.
     pub fn deadline(&self) -> Nanos {
         let timer = self.timers.first().map_or(NEVER, |(due, _)| *due).min(self.next_plan());
-        timer.min(self.next_reading())
+        timer.min(self.next_stage()).min(self.next_reading())
     }
 
     /// Whether it waits for completions.

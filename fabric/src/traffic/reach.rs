@@ -23,12 +23,16 @@ const MAX_WIMM: usize = 1024;
 /// Live, a path with less delay than this holds less than the hosts' rings do.
 const LEAST_LIVE_DELAY: Nanos = 500_000;
 
-/// One flow's path.
+/// What an ACK timeout's exponent multiplies.
+const RC_TIMEOUT_UNIT: Nanos = 4096;
+const MRC_TIMEOUT_UNIT: Nanos = 1024;
+
+/// One flow's path, in one [stage](super::Stage) or at its widest.
 #[derive(Clone, Copy, Debug)]
 pub struct Reach {
     /// The round trip without load, on its quickest way and with only the delays that always last.
     pub shortest_round_trip: Nanos,
-    /// The same on its slowest way, with every delay that a fault ever adds.
+    /// The same on its slowest way, with the delays that are in force.
     pub longest_round_trip: Nanos,
     /// The part of the shortest that faults add.
     pub lasting_delay: Nanos,
@@ -38,6 +42,11 @@ pub struct Reach {
     pub payload: f64,
     /// The window that fills the path, for it and for the flows that share its window.
     pub cover: u32,
+    /// The cover when the flow starts, for what cannot change once its QPs are connected.
+    first_cover: u32,
+    /// The time for which it can send before it stops, up to a round trip. What it posts for any
+    /// longer would only drain afterwards.
+    sending_time: Nanos,
     /// The flows of its table that the same host posts, itself included. They share its links.
     siblings: usize,
 }
@@ -54,18 +63,12 @@ fn sibling_key(flow: &Flow) -> (&str, Nanos, usize) {
     (&flow.group, flow.start, requester)
 }
 
-fn added_delay(fault: &Fault) -> Nanos {
+pub fn added_delay(fault: &Fault) -> Nanos {
     if let Effect::Delay(delay) = fault.effect { delay } else { 0 }
 }
 
-/// The most delay that faults add to any one link, both ways together.
-pub fn longest_added_delay(case: &Case) -> Nanos {
-    let of_link = |(link, _)| case.faults_on(link).map(added_delay).sum();
-    case.topology.links().map(of_link).max().unwrap_or(0)
-}
-
-/// What faults add to a flow's round trip: all the time on its quickest way, and at most.
-fn added_delays(case: &Case, flow: &Flow) -> (Nanos, Nanos) {
+/// What faults add to a flow's round trip: all the time on its quickest way, and at most at `time`.
+fn added_delays(case: &Case, flow: &Flow, time: Nanos) -> (Nanos, Nanos) {
     let (mut least, mut most) = (Nanos::MAX, 0);
     for plane in flow.planes.clone() {
         for way in case.topology.ways([flow.from, flow.to], plane, MAX_EVS) {
@@ -74,21 +77,28 @@ fn added_delays(case: &Case, flow: &Flow) -> (Nanos, Nanos) {
             let faults = directions.flat_map(|direction| case.faults_along(direction));
             let lasts = |fault: &&Fault| fault.from == 0 && fault.until >= case.duration;
             least = least.min(faults.clone().filter(lasts).map(added_delay).sum());
-            most = most.max(faults.map(added_delay).sum());
+            let is_in_force = |fault: &&Fault| (fault.from..fault.until).contains(&time);
+            most = most.max(faults.filter(is_in_force).map(added_delay).sum());
         }
     }
-    (least.min(most), most)
+    (if least == Nanos::MAX { 0 } else { least }, most)
+}
+
+/// The window that keeps a path of `rate` full for `time`.
+fn cover_for(time: Nanos, rate: Rate, payload: f64) -> u32 {
+    let packets = (rate.bytes_in(time) as f64 / (payload + PACKET_OVERHEAD as f64)) as u64;
+    // A quarter more lets a little queueing pass without slowing the flow.
+    (packets + packets / 4 + UNACKNOWLEDGED).min(MAX_WINDOW.into()) as u32
 }
 
 impl Reach {
-    /// The paths of a case's flows, in their order.
-    pub fn of_flows(case: &Case, is_live: bool) -> Vec<Self> {
-        let has_delays = longest_added_delay(case) > 0;
+    /// The paths of a case's flows, in their order, with the delays that are in force at `time`.
+    pub(super) fn of_flows(case: &Case, time: Option<Nanos>, is_live: bool) -> Vec<Self> {
         let mut covers = HashMap::new();
         let mut siblings = HashMap::new();
         let mut all = Vec::new();
         for flow in &case.flows {
-            let (lasting, most) = if has_delays { added_delays(case, flow) } else { (0, 0) };
+            let (lasting, most) = time.map_or((0, 0), |time| added_delays(case, flow, time));
             let reach = Self::new(case, flow, lasting, most);
             let is_short = is_live && 2 * case.topology.shape.delay + most / 2 < LEAST_LIVE_DELAY;
             let cover: &mut u32 = covers.entry(window_key(flow)).or_default();
@@ -114,10 +124,7 @@ impl Reach {
             _ => flow.size as f64 / f64::from(shape.mtu.packets(flow.size as u32)),
         };
         let base = shape.round_trip(tiers);
-        let on_the_wire = rate.bytes_in(base + most_delay) as f64;
-        let packets = (on_the_wire / (payload + PACKET_OVERHEAD as f64)) as u64;
-        // A quarter more lets a little queueing pass without slowing the flow.
-        let cover = (packets + packets / 4 + UNACKNOWLEDGED).min(MAX_WINDOW.into()) as u32;
+        let cover = cover_for(base + most_delay, rate, payload);
         Self {
             shortest_round_trip: base + lasting_delay,
             longest_round_trip: base + most_delay,
@@ -125,8 +132,26 @@ impl Reach {
             rate,
             payload,
             cover,
+            first_cover: cover,
+            sending_time: 0,
             siblings: 1,
         }
+    }
+
+    /// Makes it the path from `time` on. `before` is the last one, if the flow had started by then.
+    pub(super) fn begin(&mut self, flow: &Flow, time: Nanos, before: Option<&Self>) {
+        self.first_cover = before.map_or(self.cover, |before| before.first_cover);
+        let left = flow.stop.saturating_sub(time.max(flow.start));
+        let in_flight = before.map_or(0, |before| before.sending_time);
+        self.sending_time = self.longest_round_trip.min(left.saturating_add(in_flight));
+    }
+
+    /// Makes it enough for a later stage too.
+    pub(super) fn widen(&mut self, later: &Self) {
+        self.longest_round_trip = self.longest_round_trip.max(later.longest_round_trip);
+        self.cover = self.cover.max(later.cover);
+        self.first_cover = later.first_cover;
+        self.sending_time = self.sending_time.max(later.sending_time);
     }
 
     /// The most payload that it carries, in Gb/s.
@@ -141,22 +166,26 @@ impl Reach {
 
     /// The packets that each of a flow's QPs needs in flight. Twice an even share among siblings is
     /// room enough, and keeps the QPs of an all-to-all small.
-    fn share(&self, flow: &Flow) -> usize {
-        (self.cover as usize).div_ceil(flow.qps * self.siblings.div_ceil(2))
+    fn share(&self, flow: &Flow, cover: u32) -> usize {
+        (cover as usize).div_ceil(flow.qps * self.siblings.div_ceil(2))
     }
 
     /// The messages that each of a flow's QPs may have outstanding. Twice the window keeps a QP
-    /// busy, and soon drains when its flow stops.
-    pub fn depth(&self, case: &Case, flow: &Flow, window: u32) -> usize {
+    /// busy, and soon drains when its flow stops. `least` is the default window on a short path.
+    pub fn depth(&self, case: &Case, flow: &Flow, least: u32) -> usize {
+        let cover = self.cover.min(cover_for(self.sending_time, self.rate, self.payload));
+        let window = case.nic.window.unwrap_or(least.max(cover));
         let packets = case.topology.shape.mtu.packets(flow.size as u32) as usize;
-        let most = (self.share(flow).div_ceil(packets) + 1).clamp(USUAL_DEPTH, MAX_DEPTH);
+        let most = (self.share(flow, cover).div_ceil(packets) + 1).clamp(USUAL_DEPTH, MAX_DEPTH);
         let depth = (2 * window as usize).div_ceil(packets).clamp(2, most);
+        let depth =
+            if flow.verb == Verb::Read { depth.min(self.reads(flow).into()) } else { depth };
         depth.min(flow.messages.map_or(usize::MAX, |messages| messages as usize))
     }
 
     /// The READs that each of a flow's QPs may have outstanding.
     pub fn reads(&self, flow: &Flow) -> u8 {
-        let needed = self.share(flow) as f64 * self.payload / flow.size.max(1) as f64;
+        let needed = self.share(flow, self.cover) as f64 * self.payload / flow.size.max(1) as f64;
         if flow.verb == Verb::Read && needed > USUAL_READS.into() {
             MAX_RD_ATOMIC
         } else {
@@ -169,7 +198,7 @@ impl Reach {
         let mut config = case.nic.mrc;
         if !case.nic.sets_mpr {
             // While a packet is sent again, another round trip's worth passes it.
-            let units = (2 * self.share(flow)).div_ceil(MPR_UNIT as usize);
+            let units = (2 * self.share(flow, self.first_cover)).div_ceil(MPR_UNIT as usize);
             config.mpr = config.mpr.max(units.min(MAX_MPR.into()) as u8);
         }
         if !case.nic.sets_max_wimm {
@@ -178,11 +207,11 @@ impl Reach {
         config
     }
 
-    /// The least exponent from `usual` up with which a timeout, of `unit` times 2 to that power,
-    /// outlasts two round trips.
-    pub fn timeout(&self, usual: u8, unit: Nanos) -> u8 {
+    /// The least exponent with which an ACK timeout outlasts two round trips.
+    pub fn least_timeout(&self, is_mrc: bool) -> u8 {
         const LONGEST: u8 = 24;
+        let unit = if is_mrc { MRC_TIMEOUT_UNIT } else { RC_TIMEOUT_UNIT };
         let outlasts = |exponent: &u8| unit << exponent >= 2 * self.longest_round_trip;
-        (usual..LONGEST).find(outlasts).unwrap_or(LONGEST)
+        (0..LONGEST).find(outlasts).unwrap_or(LONGEST)
     }
 }

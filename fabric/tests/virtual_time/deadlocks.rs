@@ -5,7 +5,7 @@ use xroce_fabric::results::Deadlock;
 use xroce_fabric::scenario::Source;
 use xroce_fabric::sim::{self, Crossing, Watch};
 
-use crate::fabrics::run;
+use crate::fabrics::{run, run_source};
 
 #[test]
 fn the_named_ports_make_a_cycle_on_which_nothing_moves_from_the_named_time_on() {
@@ -51,4 +51,17 @@ fn a_storm_a_slow_host_and_congestion_are_no_deadlock() {
         assert!(pauses > 20, "{change}: {pauses}");
         assert!(result.deadlock.is_none(), "{change}: {:?}", result.deadlock);
     }
+}
+
+#[test]
+fn a_delay_elsewhere_or_later_hides_no_deadlock() {
+    let mut source = Source::open("pfc-deadlock").unwrap();
+    source.text += "
+        [[case]]
+        name = 'delayed'
+        duration = '5 ms'
+        switch.watchdog = { detection = '1 ms', restoration = '1 ms' }
+        fault = [{ link = 'leaf1-spine1', down = true }, { link = 'leaf2-spine2', down = true },
+                 { link = 'all', delay = '1 ms', start = '4.99 ms', stop = '5 ms' }]";
+    assert!(run_source(source, "delayed", &[]).deadlock.is_some());
 }

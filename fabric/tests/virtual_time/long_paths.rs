@@ -1,6 +1,6 @@
 //! The defaults fill a path with a long round trip, and a window that does not is named.
 
-use xroce_fabric::results::{CaseResult, LimitKind};
+use xroce_fabric::results::{CaseResult, LimitKind, Remark};
 use xroce_fabric::scenario::Source;
 
 use crate::collectives::rows;
@@ -106,4 +106,67 @@ fn the_answer_to_an_old_probe_does_not_pass_for_a_newer_ones() {
     let result = run_source(Source::new("", text), "1", &[]);
     let least = result.flows[2].paths.iter().filter_map(|path| path.rtt_us).reduce(f64::min);
     assert!(least.unwrap() > 8.0 * 5035.2, "{least:?}");
+}
+
+/// At 100G, on a round trip of a few microseconds.
+fn short(settings: &[&str]) -> CaseResult {
+    run_source(
+        Source::new("", "duration = '1 ms'\nflow = { from = 'h1', to = 'h2' }"),
+        "1",
+        settings,
+    )
+}
+
+#[test]
+fn a_delay_has_no_effect_before_its_start_or_long_after_its_stop() {
+    let incast = ["topology.hosts_per_leaf=3", "flow.from=h1,h2", "flow.to=h3", "duration=3ms"];
+    let late = short(&[&incast[..], &["fault={link='h3', delay='1ms', start='2.99ms'}"]].concat());
+    assert!(share(&late, 0, 100.0) > 0.99 && late.totals.dropped == 0, "{:?}", late.groups);
+    let early = ["fault={link='h3', delay='1ms', stop='100us'}", "flow.start=200us"];
+    let early = short(&[&incast[..], &early].concat());
+    assert_eq!(early.totals.dropped, 0);
+}
+
+#[test]
+fn the_window_and_the_timeout_grow_when_a_delay_starts() {
+    let path = ["topology={rate='1G', delay='1us'}", "duration=500ms", "settle=250ms"];
+    let result = flow(&[&path[..], &["fault={link='h2', delay='40ms', start='10ms'}"]].concat());
+    assert!(share(&result, 0, 1.0) > 0.97, "{:?}", result.groups);
+    assert_eq!(result.flows[0].timeouts, 0);
+}
+
+#[test]
+fn a_flow_posts_little_more_than_it_can_send_before_it_stops() {
+    for delay in ["50ms", "1s"] {
+        let result = short(&[&format!("fault={{link='h2', delay='{delay}', start='900us'}}")]);
+        // The link carries 12.5 MB in the time, and the usual queue holds 4.2 MB.
+        assert_eq!(result.flows[0].timeouts, 0);
+        assert!(result.drained && result.flows[0].bytes < 17_000_000, "{:?}", result.flows);
+    }
+}
+
+#[test]
+fn a_delay_that_nscc_takes_for_a_queue_is_named() {
+    let mrc = ["topology={rate='1G', delay='1us'}", "flow.type=mrc"];
+    let late = flow(&[&mrc[..], &["fault={link='h2', delay='5ms', start='1us'}"]].concat());
+    let remarks = &late.flows[0].remarks;
+    assert!(matches!(remarks[..], [Remark::DelayAsQueue { added_delay: 0.01, .. }]), "{remarks:?}");
+    let lasting = flow(&[&mrc[..], &["fault={link='h2', delay='5ms'}"]].concat());
+    assert!(share(&lasting, 0, 1.0) > 0.97 && lasting.flows[0].remarks.is_empty());
+}
+
+#[test]
+fn a_run_that_is_shorter_than_its_path_is_named() {
+    let flow = &short(&["topology.delay=12.5ms"]).flows[0];
+    let [Remark::ShortRun { first_arrival }] = flow.remarks[..] else { panic!("{flow:?}") };
+    assert!(flow.gbps == 0.0 && (first_arrival - 0.025).abs() < 1e-6, "{flow:?}");
+    assert_eq!(short(&[]).flows[0].remarks, []);
+}
+
+#[test]
+fn a_window_of_more_than_16_bits_that_is_advised_can_be_set() {
+    let path = ["topology={mtu=256, delay='500us'}", "duration=20ms", "nic.window=512"];
+    let needed = short(&path).flows[0].limit.as_ref().unwrap().needed;
+    assert!(needed > 1 << 16, "{needed}");
+    assert!(short(&[path[0], &format!("nic.window={needed}"), "flow.messages=1"]).drained);
 }

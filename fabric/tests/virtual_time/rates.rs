@@ -1,6 +1,6 @@
 //! A rate is the bytes that were delivered, over the time in which they were.
 
-use xroce_fabric::results::CaseResult;
+use xroce_fabric::results::{CaseResult, Remark};
 use xroce_fabric::scenario::Source;
 
 use crate::fabrics::{run_source, share};
@@ -53,4 +53,40 @@ fn a_flow_with_a_rate_does_not_make_up_for_the_time_that_its_queue_was_full() {
     let lossless = ["switch.pfc=true", "nic.window=32"];
     let result = one_flow(&[&["flow.rate=80G", outage], &lossless[..]].concat());
     assert!((78.0..80.1).contains(&result.flows[0].steady_gbps.unwrap()), "{:?}", result.flows);
+}
+
+#[test]
+fn a_steady_rate_above_a_flows_limit_is_explained() {
+    let outage = ["flow.rate=10G", "switch.pfc=true", "fault={link='h2', storm=[3], stop='0.9ms'}"];
+    let flow = &one_flow(&outage).flows[0];
+    assert!(flow.steady_gbps.unwrap() > 11.0 && flow.gbps <= 10.0, "{flow:?}");
+    assert_eq!(flow.remarks, [Remark::Backlog { limit_gbps: 10.0 }]);
+    let flow = &one_flow(&[&outage[..], &["settle=1.5ms"]].concat()).flows[0];
+    assert!(flow.steady_gbps.unwrap() < 10.01 && flow.remarks.is_empty(), "{flow:?}");
+}
+
+#[test]
+fn a_slowed_link_is_full_at_its_own_rate() {
+    for (gbps, duration) in [(0.1, "720us"), (1.0, "1ms")] {
+        let fault = format!("fault={{link='h2', rate='{gbps}G'}}");
+        let result = one_flow(&[&fault, &format!("duration={duration}")]);
+        assert!((0.97..1.001).contains(&share(&result, 0, gbps)), "{:?}", result.groups);
+        let port = result.ports.iter().find(|port| port.port == "h2").unwrap();
+        assert!((0.99..1.001).contains(&port.utilisation), "{port:?}");
+        for row in result.trace.lines().filter(|row| row.contains("@h2")) {
+            let mut rates = row.split(',').skip(3).take(2).map(|cell| cell.parse::<f64>().unwrap());
+            assert!(rates.all(|rate| rate <= gbps), "{row}");
+        }
+    }
+}
+
+#[test]
+fn frames_that_were_held_back_take_no_time_from_other_flows() {
+    let text = "duration = '200 us'
+        topology.hosts_per_leaf = 3
+        flow = [{ from = 'h1', to = 'h3', stop = '100 us', dscp = 24 },
+                { from = 'h2', to = 'h3', start = '100 us', dscp = 26 }]
+        fault = { from = 'leaf1', to = 'h3', dscp = 24, reordering = '100%', reorder_delay = '100 us' }";
+    let flow = &run_source(Source::new("", text), "1", &[]).flows[1];
+    assert!(flow.gbps > 40.0 && flow.steady_gbps == Some(flow.gbps), "{flow:?}");
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use xroce_fabric::results::{CaseResult, Deadlock, FlowResult, Limit, LimitKind};
+use xroce_fabric::results::{CaseResult, Deadlock, FlowResult, Limit, LimitKind, Remark};
 
 use super::report::{gbps, time};
 
@@ -61,6 +61,24 @@ fn limit(Limit { kind, packets, round_trip, gbps: rate, needed, .. }: &Limit) ->
     )
 }
 
+fn remark(remark: &Remark) -> String {
+    match *remark {
+        Remark::Backlog { limit_gbps } => format!(
+            "it posted no more than its rate of {} Gb/s. Its steady rate is higher since messages that were held up before the steady state arrived in it. Set a later settle",
+            gbps(limit_gbps)
+        ),
+        Remark::ShortRun { first_arrival } => format!(
+            "the run is too short for its path: no data can arrive before {}, and that wait counts in its rate. Set a later duration, settle or stop",
+            time(first_arrival)
+        ),
+        Remark::DelayAsQueue { added_delay, round_trip } => format!(
+            "NSCC keeps to the least round trip, of {}, and takes the {} that a fault adds for a queue. For a long path, give the fault no start or stop, and put it on every way",
+            time(round_trip),
+            time(added_delay)
+        ),
+    }
+}
+
 /// What `describe` says of the first flow of which it says anything, with how many more there are.
 fn first_of(
     flows: &[FlowResult],
@@ -75,13 +93,19 @@ fn first_of(
     Some(format!("{name} from {from} to {to}{others}: {text}"))
 }
 
-/// A sentence each for a deadlock, failed QPs and a window that is too small.
+/// A sentence each for a deadlock, failed QPs, a window that is too small, and each kind of remark.
 pub fn findings(result: &CaseResult) -> Vec<String> {
     let failure = |flow: &FlowResult| Some(format!("a QP failed: {}", flow.error.as_ref()?));
+    let first_remark = |is_of_kind: fn(&Remark) -> bool| {
+        first_of(&result.flows, |flow| flow.remarks.iter().find(|it| is_of_kind(it)).map(remark))
+    };
     [
         result.deadlock.as_ref().map(deadlock),
         first_of(&result.flows, failure),
         first_of(&result.flows, |flow| flow.limit.as_ref().map(limit)),
+        first_remark(|it| matches!(it, Remark::Backlog { .. })),
+        first_remark(|it| matches!(it, Remark::ShortRun { .. })),
+        first_remark(|it| matches!(it, Remark::DelayAsQueue { .. })),
     ]
     .into_iter()
     .flatten()

@@ -1,6 +1,7 @@
 //! Keeps runs within the memory that this process can get.
 
 use anyhow::{Result, ensure};
+use memmap2::MmapOptions;
 use xroce_fabric::{Case, Scenario};
 
 use crate::console::Usage;
@@ -20,6 +21,17 @@ fn is_granted(bytes: u64) -> bool {
     granted
 }
 
+/// What a run needs of the address space. A thread's heap is reserved 64 MiB at a time.
+fn address_space(case: &Case) -> u64 {
+    needed(case) + case.blank_memory() + case.blank_memory().min(64 << 20)
+}
+
+/// Whether `ulimit -v` leaves this much.
+fn can_map(bytes: u64) -> bool {
+    let map = |bytes| MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+    usize::try_from(bytes).is_ok_and(|bytes| map(bytes).is_ok())
+}
+
 /// Fails if a case cannot run even alone.
 pub fn check(case: &Case) -> Result<()> {
     let bytes = needed(case);
@@ -33,11 +45,23 @@ pub fn check(case: &Case) -> Result<()> {
             case.connections()
         ))
     );
+    ensure!(
+        can_map(address_space(case)),
+        Usage(format!(
+            "case {} needs about {:.1} GB of address space for its hosts' buffers, which is more than this process can get: raise ulimit -v, or use a smaller size or fewer hosts",
+            case.name,
+            address_space(case) as f64 / 1e9
+        ))
+    );
     Ok(())
 }
 
 /// How many of a scenario's runs fit at once, from 1 to `wanted`.
 pub fn jobs(scenario: &Scenario, wanted: usize) -> usize {
     let largest = scenario.cases.iter().map(needed).max().unwrap_or(0);
-    (2..=wanted).rev().find(|jobs| is_granted(largest.saturating_mul(*jobs as u64))).unwrap_or(1)
+    let widest = scenario.cases.iter().map(address_space).max().unwrap_or(0);
+    let fit = |jobs: u64| {
+        is_granted(largest.saturating_mul(jobs)) && can_map(widest.saturating_mul(jobs))
+    };
+    (2..=wanted).rev().find(|jobs| fit(*jobs as u64)).unwrap_or(1)
 }

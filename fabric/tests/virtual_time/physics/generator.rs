@@ -70,6 +70,26 @@ pub enum Fault {
     Storm,
 }
 
+/// A `[[fault]]` table.
+#[derive(Clone, Debug)]
+pub struct Scheduled {
+    pub kind: Fault,
+    /// The names of its link's ends.
+    ends: [String; 2],
+    pub start: u64,
+    stop: Option<u64>,
+    /// The rate that it leaves its link, if it is [`Fault::Slow`].
+    slower: f64,
+    site: String,
+    effect: String,
+}
+
+impl Scheduled {
+    pub fn is_lasting_slowdown(&self) -> bool {
+        self.kind == Fault::Slow && self.start == 0 && self.stop.is_none()
+    }
+}
+
 /// One scenario.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -88,15 +108,15 @@ pub struct Plan {
     pub is_lossless: bool,
     pub is_scheduled: bool,
     pub has_software_hosts: bool,
+    pub receive_gbps: Option<f64>,
     /// A switch that no packet may reach, or the two ends of a link that none may cross.
     pub denied: Vec<String>,
     pub tables: Vec<Table>,
     pub collective: Option<Collective>,
-    pub faults: Vec<Fault>,
-    /// The lines of `[switch]` and `[nic]`, and the `[[fault]]` tables.
+    pub faults: Vec<Scheduled>,
+    /// The lines of `[switch]` and `[nic]`.
     switch_keys: String,
     nic_keys: String,
-    fault_tables: String,
 }
 
 impl Plan {
@@ -144,14 +164,40 @@ impl Plan {
         u64::from(leaf.wrapping_sub(1)) * self.hosts_per_leaf + u64::from(place)
     }
 
-    /// The most payload that a host's links carry. No data packet has less than 82 bytes around it.
-    pub fn capacity(&self, is_mrc: bool) -> f64 {
-        let planes = if is_mrc { self.planes } else { 1 };
-        planes as f64 * self.gbps * self.mtu as f64 / (self.mtu + 82) as f64
+    /// The rate of the link between two nodes, if it is the same from `since` to `until`, and
+    /// otherwise the highest.
+    pub fn link_gbps(&self, ends: [&str; 2], since: u64, until: u64) -> f64 {
+        let is_uplink = !ends.iter().any(|end| end.starts_with('h'));
+        let applies = |fault: &&Scheduled| {
+            fault.kind == Fault::Slow
+                && fault.ends.iter().all(|end| ends.contains(&end.as_str()))
+                && fault.start <= since
+                && fault.stop.is_none_or(|stop| stop > until)
+        };
+        let slower = self.faults.iter().filter(applies).map(|fault| fault.slower);
+        slower.fold(if is_uplink { self.uplink_gbps } else { self.gbps }, f64::min)
     }
 
-    pub fn has(&self, faults: &[Fault]) -> bool {
-        faults.iter().any(|fault| self.faults.contains(fault))
+    /// The lowest rate that any link ever has.
+    pub fn lowest_gbps(&self) -> f64 {
+        let slowdowns = self.faults.iter().filter(|fault| fault.kind == Fault::Slow);
+        slowdowns.map(|fault| fault.slower).fold(self.gbps.min(self.uplink_gbps), f64::min)
+    }
+
+    /// The most payload that a host's links carry, from 0 to `until`. No data packet has less than
+    /// 82 bytes around it.
+    pub fn capacity(&self, host: u64, is_mrc: bool, until: u64) -> f64 {
+        let rates = (1..=self.planes).map(|plane| {
+            let plane = if self.planes > 1 { format!("p{plane}") } else { String::new() };
+            let leaf = format!("leaf{}{plane}", (host - 1) / self.hosts_per_leaf + 1);
+            self.link_gbps([&leaf, &format!("h{host}")], 0, until)
+        });
+        let gbps = if is_mrc { rates.sum() } else { rates.fold(0.0, f64::max) };
+        gbps * self.mtu as f64 / (self.mtu + 82) as f64
+    }
+
+    pub fn has(&self, kinds: &[Fault]) -> bool {
+        self.faults.iter().any(|fault| kinds.contains(&fault.kind))
     }
 
     fn draw_topology(&mut self, dice: &mut Dice) {
@@ -222,6 +268,10 @@ impl Plan {
             self.nic_keys += &format!("window = {}\n", dice.pick(&[1, 8, 32, 64, 128]));
         }
         self.has_software_hosts = dice.chance(15);
+        self.receive_gbps = dice.chance(15).then(|| self.gbps * dice.pick(&[0.3, 0.8, 2.0]));
+        if let Some(gbps) = self.receive_gbps {
+            self.nic_keys += &format!("receive_rate = '{gbps}G'\n");
+        }
     }
 
     fn plane_suffix(&self, dice: &mut Dice) -> String {
@@ -287,7 +337,7 @@ impl Plan {
         } else {
             (format!("leaf{}{plane}", (host - 1) / self.hosts_per_leaf + 1), format!("h{host}"))
         };
-        let slower = self.gbps.min(self.uplink_gbps) * dice.pick(&[0.1, 0.5]);
+        let slower = self.gbps.min(self.uplink_gbps) * dice.pick(&[0.02, 0.1, 0.5]);
         let (fault, effect) = dice.pick(&[
             (Fault::CountableLoss, "loss = '3%'".to_string()),
             (Fault::CountableLoss, format!("policer = '{slower}G'")),
@@ -297,8 +347,10 @@ impl Plan {
             (Fault::Duplication, "duplication = '5%'".into()),
             (Fault::Reordering, "reordering = '10%'".into()),
             (Fault::Delay, format!("delay = '{} ns'", self.duration / 6)),
+            (Fault::Delay, format!("delay = '{} ns'", self.duration * 8)),
             (Fault::Down, "down = true".into()),
             (Fault::Down, "flap = '100 us'".into()),
+            (Fault::Slow, format!("rate = '{slower}G'")),
             (Fault::Slow, format!("rate = '{slower}G'")),
             (Fault::Storm, "storm = [3]".into()),
         ]);
@@ -308,12 +360,25 @@ impl Plan {
         };
         let start = if dice.chance(60) { dice.between(0, self.duration - 1) } else { 0 };
         let stop = start + dice.between(1, self.duration);
-        self.fault_tables += &format!("[[fault]]\n{site}\n{effect}\nstart = '{start} ns'\n");
         // A storm or a flap without an end would only fill the drain with events.
-        if fault == Fault::Storm || effect.starts_with("flap") || dice.chance(75) {
-            self.fault_tables += &format!("stop = '{stop} ns'\n");
-        }
-        self.faults.push(fault);
+        let has_stop = fault == Fault::Storm || effect.starts_with("flap") || dice.chance(75);
+        self.faults.push(Scheduled {
+            kind: fault,
+            ends: [switch, other],
+            start,
+            stop: has_stop.then_some(stop),
+            slower,
+            site,
+            effect,
+        });
+    }
+
+    /// When its last fault starts, and the same scenario in which that fault does nothing.
+    pub fn without_last_fault(&self) -> Option<(u64, Self)> {
+        let mut plan = self.clone();
+        let last = plan.faults.iter_mut().max_by_key(|fault| fault.start)?;
+        last.effect = "loss = '0%'".into();
+        (last.start > 0).then_some((last.start, plan))
     }
 
     /// Its scenario file.
@@ -356,6 +421,12 @@ impl Plan {
                 writeln!(text, "rate = '{limit}G'")?;
             }
         }
-        write!(text, "{}", self.fault_tables)
+        for Scheduled { site, effect, start, stop, .. } in &self.faults {
+            writeln!(text, "[[fault]]\n{site}\n{effect}\nstart = '{start} ns'")?;
+            if let Some(stop) = stop {
+                writeln!(text, "stop = '{stop} ns'")?;
+            }
+        }
+        Ok(())
     }
 }

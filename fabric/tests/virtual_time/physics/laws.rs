@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xroce_fabric::results::{CaseResult, FlowResult};
+use xroce_fabric::results::{CaseResult, FlowResult, Remark};
 
 use super::generator::{Fault, Plan, Table};
 use super::observer::{Delivery, Observer};
 
 /// How many laws there are.
-pub const COUNT: usize = 25;
+pub const COUNT: usize = 30;
 /// The simulator's times are whole nanoseconds, and each end of a span may be off by one.
 const ROUNDING: f64 = 2.0;
 
@@ -25,6 +25,20 @@ impl Verdict {
         if !holds {
             breach.get_or_insert_with(|| format!("{subject}: {value} is above {bound}"));
         }
+    }
+
+    /// Compares the frames of two runs that differ only in a fault which begins at `start`.
+    pub fn same_until(&mut self, start: u64, one: &Observer<'_>, other: &Observer<'_>) {
+        let [one, other] = [one, other].map(|seen| {
+            BTreeSet::from_iter(seen.history.iter().copied().filter(|(time, _)| *time < start))
+        });
+        let first = one.symmetric_difference(&other).map(|(time, _)| *time).min().unwrap_or(start);
+        self.at_most(
+            "no effect of a fault before its start",
+            "its start",
+            start as f64,
+            first as f64,
+        );
     }
 
     fn near(&mut self, law: &'static str, subject: &str, value: f64, expected: f64, slack: f64) {
@@ -46,6 +60,10 @@ fn nanos(seconds: f64) -> u64 {
 
 fn host(name: &str) -> u64 {
     name[1..].parse().unwrap()
+}
+
+fn has_backlog(flow: &FlowResult) -> bool {
+    flow.remarks.iter().any(|remark| matches!(remark, Remark::Backlog { .. }))
 }
 
 pub fn judge(plan: &Plan, seen: &Observer<'_>, result: &CaseResult) -> Verdict {
@@ -77,6 +95,11 @@ impl<'a> Judge<'a> {
         flow.reorder_depth.is_some()
     }
 
+    /// The most payload that can reach a host while the flows post.
+    fn capacity(&self, host: u64, is_mrc: bool) -> f64 {
+        self.plan.capacity(host, is_mrc, self.plan.duration)
+    }
+
     /// Whether every message has completed.
     fn is_complete(&self) -> bool {
         self.result.drained
@@ -88,8 +111,9 @@ impl<'a> Judge<'a> {
     fn flow(&mut self, flow: &FlowResult, is_mrc: bool, dscp: u8) -> Option<&'a Delivery> {
         let (from, to) = (host(&flow.from), host(&flow.to));
         let name = &format!("{} from h{from} to h{to}", flow.name);
+        let last = if flow.completion_time.is_some() { u64::MAX } else { self.plan.duration };
         for rate in flow.steady_gbps.into_iter().chain([flow.gbps]) {
-            let capacity = self.plan.capacity(is_mrc);
+            let capacity = self.plan.capacity(to, is_mrc, last);
             self.verdict.at_most("no flow above its link's rate", name, rate, capacity);
         }
         // A probe may take less than a nanosecond on a link, which rounding can take off the delay.
@@ -116,13 +140,26 @@ impl<'a> Judge<'a> {
         }
         if let Some(time) = flow.completion_time {
             let bytes = table.messages.unwrap() * table.size;
-            let least =
-                (2 * one_way) as f64 + (8 * bytes) as f64 / self.plan.capacity(table.is_mrc);
+            let capacity = self.plan.capacity(host(&flow.to), table.is_mrc, u64::MAX);
+            let least = (2 * one_way) as f64 + (8 * bytes) as f64 / capacity;
             let law = "no completion before the data and its answer have crossed";
             self.verdict.at_most(law, name, least, time * 1e9 + ROUNDING);
         }
         if let Some(limit) = table.limit {
             self.verdict.at_most("no flow above its limit", name, flow.gbps, limit);
+            if let Some(steady) = flow.steady_gbps {
+                // Only what was posted before the steady state, and had not arrived, can lift it.
+                let (settle, end) = (self.plan.settle, nanos(self.result.duration));
+                let posted = limit / 8.0 * (settle - table.start) as f64 + table.size as f64;
+                let backlog = 8.0 * posted / end.saturating_sub(settle).max(1) as f64;
+                let most = if has_backlog(flow) { limit + 2.0 * backlog } else { limit * 1.001 };
+                self.verdict.at_most(
+                    "no steady rate above its limit unexplained",
+                    name,
+                    steady,
+                    most,
+                );
+            }
             for (time, bytes) in course.iter().filter(|_| !self.plan.has(&[Fault::Corruption])) {
                 // The first message leaves at once.
                 let allowed = limit / 8.0 * (time - table.start) as f64 + table.size as f64;
@@ -150,6 +187,7 @@ impl<'a> Judge<'a> {
         let is_plain = self.is_complete()
             && !delivery.has_repeats
             && !self.plan.has_software_hosts
+            && self.plan.receive_gbps.is_none()
             && !self.plan.has(&[Fault::Corruption]);
         if !is_plain {
             return;
@@ -169,7 +207,8 @@ impl<'a> Judge<'a> {
 
     fn collective(&mut self, is_mrc: bool) {
         for row in &self.result.collective.as_ref().unwrap().rows {
-            let capacity = self.plan.capacity(is_mrc);
+            let of_host = |host| self.plan.capacity(host, is_mrc, u64::MAX);
+            let capacity = (1..=self.plan.hosts()).map(of_host).fold(0.0, f64::max);
             let law = "no collective above its link's rate";
             self.verdict.at_most(law, "busbw", 8.0 * row.busbw, capacity);
             let round_trip = (4 * self.plan.delay) as f64;
@@ -182,9 +221,22 @@ impl<'a> Judge<'a> {
     fn sums(&mut self) {
         for (nth, group) in self.result.groups.iter().enumerate() {
             let flows = || self.result.flows.iter().filter(|flow| flow.name == group.name);
-            let receivers = BTreeSet::from_iter(flows().map(|flow| &flow.to)).len();
-            let capacity = receivers as f64 * self.plan.capacity(flows().any(Self::is_mrc));
-            self.verdict.at_most("no table above its links", &group.name, group.gbps, capacity);
+            let receivers = BTreeSet::from_iter(flows().map(|flow| host(&flow.to)));
+            let is_mrc = flows().any(Self::is_mrc);
+            let capacity: f64 = receivers.iter().map(|host| self.capacity(*host, is_mrc)).sum();
+            let ever =
+                receivers.iter().map(|host| self.plan.capacity(*host, is_mrc, u64::MAX)).sum();
+            let most =
+                if flows().any(|flow| flow.completion_time.is_some()) { ever } else { capacity };
+            self.verdict.at_most("no table above its links", &group.name, group.gbps, most);
+            let tables = self.plan.tables.iter().filter(|table| table.name == group.name);
+            let limits = tables.map(|table| Some(table.limit? * table.pairs().count() as f64));
+            if let Some(limit) = limits.sum::<Option<f64>>().filter(|limit| *limit > 0.0)
+                && !flows().any(has_backlog)
+            {
+                let law = "no table above its limits unexplained";
+                self.verdict.at_most(law, &group.name, group.gbps, limit * 1.001);
+            }
             for (time, rate) in &self.result.timeline.gbps[nth].points {
                 let name = format!("{} at {time}", group.name);
                 self.verdict.at_most("no series above its links", &name, *rate, capacity);
@@ -194,9 +246,10 @@ impl<'a> Judge<'a> {
 
     fn trace(&mut self) {
         for row in self.result.trace.lines().skip(1) {
+            let host = host(row.split(',').nth(1).unwrap().rsplit_once('@').unwrap().1);
             for cell in row.split(',').skip(3).take(2) {
                 // A row covers as little as 1 µs, and has six decimals.
-                let capacity = self.plan.capacity(true) * (1.0 + ROUNDING / 1000.0);
+                let capacity = self.capacity(host, true) * (1.0 + ROUNDING / 1000.0);
                 let rate = cell.parse().unwrap();
                 self.verdict.at_most("no traced QP above its link", row, rate, capacity);
             }
@@ -215,6 +268,11 @@ impl<'a> Judge<'a> {
                     wire.haste,
                     ROUNDING,
                 );
+            } else if !plan.has(&[Fault::Slow, Fault::Delay]) {
+                // It is held for the time of four of the longest frames that any MTU gives.
+                let hold = 4.0 * 8.0 * 4242.0 / plan.link_gbps([from, to], 0, 0);
+                let law = "no frames ahead of the rate by more than a hold";
+                verdict.at_most(law, name, wire.lead, hold + 2.0 * ROUNDING);
             }
             if !plan.denied.is_empty() {
                 let is_denied = plan.denied.iter().all(|node| node == from || node == to);
@@ -231,6 +289,13 @@ impl<'a> Judge<'a> {
             let name = &format!("{} to {}", port.switch, port.port);
             let full = 1.0 + ROUNDING / steady;
             verdict.at_most("no port above its rate", name, port.utilisation, full);
+            let is_timed = plan.faults.iter().all(|fault| fault.is_lasting_slowdown());
+            if is_timed && plan.collective.is_none() && self.result.totals.pauses == 0 {
+                let wire = self.seen.wires.get(&(port.switch.clone(), port.port.clone()));
+                let share = wire.map_or(0.0, |wire| wire.busy) / steady;
+                let law = "a port's use is the time that it sent";
+                verdict.near(law, name, port.utilisation, share, 0.01 + ROUNDING / steady);
+            }
             if self.result.totals.stranded == 0 && !loses_or_adds {
                 let wire = self.seen.wires.get(&(port.switch.clone(), port.port.clone()));
                 let bytes = wire.map_or(0, |wire| wire.bytes) as f64;
@@ -255,8 +320,13 @@ impl<'a> Judge<'a> {
         if plan.is_lossless
             && !plan.has(&[Fault::Loss, Fault::Delay, Fault::Down, Fault::Reordering])
         {
-            let drops = totals.drops.get("drop_headroom").map_or(0.0, |drops| *drops as f64);
-            self.verdict.at_most("no lossless queue overflows", "the fabric", drops, 0.0);
+            // A host that is late to take its frames is late to obey a pause.
+            let has_late_hosts = plan.has_software_hosts || plan.receive_gbps.is_some();
+            let ports = self.result.ports.iter();
+            for port in ports.filter(|port| !(has_late_hosts && port.port.starts_with('h'))) {
+                let drops = port.drops.get("drop_headroom").map_or(0.0, |drops| *drops as f64);
+                self.verdict.at_most("no lossless queue overflows", &port.switch, drops, 0.0);
+            }
         }
     }
 

@@ -11,9 +11,10 @@ mod observer;
 
 use std::collections::BTreeMap;
 
+use xroce_fabric::Scenario;
+use xroce_fabric::results::CaseResult;
 use xroce_fabric::scenario::Source;
 use xroce_fabric::sim::{self, Crossing, Watch};
-use xroce_fabric::{Case, Scenario};
 
 use generator::Plan;
 use laws::Verdict;
@@ -23,7 +24,11 @@ fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |text| text.parse().expect(name))
 }
 
-fn run(plan: &Plan, case: &Case) -> Verdict {
+fn run(plan: &Plan) -> (Observer<'_>, CaseResult) {
+    let text = plan.text();
+    let scenario = Scenario::read(&Source::new("generated", &text))
+        .unwrap_or_else(|error| panic!("{error}\n{text}"));
+    let case = &scenario.cases[0];
     let mut observer = Observer::new(plan);
     let mut tap = |crossing: Crossing<'_>| observer.see(crossing);
     let mut watch = Watch::default();
@@ -31,7 +36,16 @@ fn run(plan: &Plan, case: &Case) -> Verdict {
     watch.interval = Some((plan.duration / 20).max(1000));
     let watch = watch.capturing(case, "all", &mut tap).unwrap();
     let result = sim::run_watching(case, watch, |_| true).unwrap();
-    laws::judge(plan, &observer, &result)
+    (observer, result)
+}
+
+fn judge(plan: &Plan) -> Verdict {
+    let (seen, result) = run(plan);
+    let mut verdict = laws::judge(plan, &seen, &result);
+    if let Some((start, without)) = plan.without_last_fault() {
+        verdict.same_until(start, &seen, &run(&without).0);
+    }
+    verdict
 }
 
 #[test]
@@ -42,17 +56,14 @@ fn results_obey_physics_and_agree_with_the_frames_on_every_link() {
     let mut tally = BTreeMap::<_, (u64, u64)>::new();
     for seed in first..first + count {
         let plan = Plan::generate(seed);
-        let text = plan.text();
-        let scenario = Scenario::read(&Source::new(format!("seed {seed}"), &text))
-            .unwrap_or_else(|error| panic!("{error}\n{text}"));
-        for (law, breach) in run(&plan, &scenario.cases[0]).laws {
+        for (law, breach) in judge(&plan).laws {
             let (tested, broken) = tally.entry(law).or_default();
             *tested += 1;
             let Some(breach) = breach else { continue };
             *broken += 1;
             println!("seed {seed} breaks \"{law}\": {breach}");
             if *broken == 1 {
-                println!("{text}");
+                println!("{}", plan.text());
             }
         }
     }

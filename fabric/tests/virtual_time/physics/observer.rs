@@ -1,10 +1,11 @@
 //! Watches every link, with a parser that shares nothing with the NIC's or the switch's.
 
 use std::collections::{BTreeMap, HashMap};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use xroce_fabric::sim::Crossing;
 
-use super::generator::Plan;
+use super::generator::{Fault, Plan};
 
 /// A frame's FCS, its preamble and the gap after it.
 const AROUND_A_FRAME: usize = 24;
@@ -83,6 +84,12 @@ pub struct Wire {
     last_arrival: u64,
     /// The most nanoseconds by which a frame came sooner after the last than the rate allows.
     pub haste: f64,
+    /// When its frames would have arrived if none came faster than the rate, and the most by which
+    /// one has come sooner than that.
+    paced_arrival: f64,
+    pub lead: f64,
+    /// The nanoseconds of the steady state in which they were being sent.
+    pub busy: f64,
 }
 
 /// The data that has reached a flow's receiver.
@@ -121,6 +128,8 @@ pub struct Observer<'a> {
     first_seen: HashMap<(PacketId, String), u64>,
     /// The most nanoseconds by which one crossed a link sooner than its length and the delay allow.
     pub haste_on_a_hop: Option<f64>,
+    /// Each frame's time of arrival, with a hash of its link and its bytes.
+    pub history: Vec<(u64, u64)>,
 }
 
 impl<'a> Observer<'a> {
@@ -131,20 +140,34 @@ impl<'a> Observer<'a> {
             deliveries: HashMap::new(),
             first_seen: HashMap::new(),
             haste_on_a_hop: None,
+            history: Vec::new(),
         }
     }
 
     pub fn see(&mut self, Crossing { time, from, to, frame, .. }: Crossing<'_>) {
-        let is_uplink = !from.starts_with('h') && !to.starts_with('h');
-        let gbps = if is_uplink { self.plan.uplink_gbps } else { self.plan.gbps };
-        let wire_time = (8 * (frame.len().max(60) + AROUND_A_FRAME)) as f64 / gbps;
+        let mut hasher = DefaultHasher::new();
+        (from, to, frame.len(), &frame[..frame.len().min(128)]).hash(&mut hasher);
+        self.history.push((time, hasher.finish()));
+        let bits = (8 * (frame.len().max(60) + AROUND_A_FRAME)) as f64;
+        // Even at the lowest rate, it cannot have begun to leave sooner than `since`.
+        let longest_time = bits / self.plan.lowest_gbps();
+        let since = match self.plan.has(&[Fault::Delay, Fault::Reordering]) {
+            true => 0,
+            false => time.saturating_sub(self.plan.delay + longest_time as u64 + 2),
+        };
+        let wire_time = bits / self.plan.link_gbps([from, to], since, time);
         let wire = self.wires.entry((from.into(), to.into())).or_default();
         wire.haste = wire.haste.max(wire_time - (time - wire.last_arrival) as f64);
         wire.last_arrival = time;
+        wire.paced_arrival = (wire.paced_arrival + wire_time).max(time as f64);
+        wire.lead = wire.lead.max(wire.paced_arrival - time as f64);
         if frame.starts_with(&[0x01, 0x80, 0xc2]) {
             return;
         }
         wire.bytes += frame.len() as u64;
+        let begins = time as f64 - wire_time - self.plan.delay as f64;
+        let ends = (begins + wire_time).min(self.plan.duration as f64);
+        wire.busy += (ends - begins.max(self.plan.settle as f64)).max(0.0);
         let Some(Packet { id, dscp, payload }) = parse(self.plan, frame) else { return };
         wire.packets += 1;
         let Some(payload) = payload else { return };
