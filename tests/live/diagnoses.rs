@@ -47,16 +47,25 @@ fn a_black_hole_gets_its_size_and_its_place() {
     }
 }
 
+/// Runs `write_bw` against Debian's `ib_write_bw`.
+fn against_perftest(lab: &Lab, flags: &str) -> Output {
+    let _server = lab.server.start(&format!("{XROCE} exec -d eth0 -- ib_write_bw {flags}"));
+    crate::rig::until("perftest listens", || lab.server.sh("ss -ltn").contains(":18515"));
+    lab.client.xroce(&format!("write_bw {flags} -d eth0 10.0.0.2")).finish()
+}
+
 #[test]
-fn a_black_hole_is_found_with_stock_perftest_as_the_peer() {
+fn a_black_hole_and_congestion_are_found_with_stock_perftest_as_the_peer() {
     require!(root);
     let lab = routed();
     drop_at(&lab, "forward", "ip length > 2000");
     lab.step_aside();
-    let _server = lab.server.start(&format!("{XROCE} exec -d eth0 -- ib_write_bw -n 5"));
-    crate::rig::until("perftest listens", || lab.server.sh("ss -ltn").contains(":18515"));
-    let client = lab.client.xroce("write_bw -n 5 -d eth0 10.0.0.2").finish();
-    client.fails(1, &["up to 2000 bytes get through", "beyond the next hop", "-m 1024"]);
+    against_perftest(&lab, "-n 5")
+        .fails(1, &["up to 2000 bytes get through", "beyond the next hop", "-m 1024"]);
+
+    lab.middle
+        .sh("nft flush ruleset; tc qdisc add dev p2 root tbf rate 200mbit burst 32k limit 128k");
+    against_perftest(&lab, "-n 100").ok().says("it is congested, and has neither ECN nor PFC");
 }
 
 #[test]
@@ -89,15 +98,19 @@ fn filters_are_told_apart() {
         client.fails(1, &texts);
         server.fails(1, &texts[..1]);
     }
+    lab.drop_roce("ip ecn ect0");
+    failing(&lab, "write_bw -n 5 -R").iter().for_each(|end| end.fails(1, &["--ecn off"]));
 }
 
 #[test]
 fn congestion_is_told_from_a_bad_link() {
     require!(root);
     let lab = Lab::bridged();
-    lab.middle.sh("tc qdisc add dev p2 root tbf rate 400mbit burst 64k limit 128k");
-    for end in lab.pair("write_bw -n 30", "") {
-        end.says("it is congested, and has neither ECN nor PFC");
+    lab.middle.sh("tc qdisc add dev p2 root tbf rate 30mbit burst 32k limit 128k");
+    // A dead path that the test does not take must not hide that.
+    lab.drop_roce("udp sport & 3 == 0");
+    for end in lab.pair("write_bw -n 20 --udp-sport 50001", "") {
+        end.says("it is congested, and has neither ECN nor PFC").says("did not take that path");
     }
     lab.middle.sh("tc qdisc delete dev p2 root");
     lab.drop_roce("ip saddr 10.0.0.1 numgen inc mod 37 == 0");

@@ -52,6 +52,10 @@ fn a_long_path_is_measured_at_its_rate_and_no_ring_overflows() {
         (200, 50, &["write_bw -n 700", "write_bw -n 1200 -c MRC", "read_bw -n 700 -z"]),
     ] {
         let line = Line::new(megabits, round_trip_ms);
+        // Without TCP or ping, only RoCE itself shows the round trip.
+        for host in [&line.lab.client, &line.lab.server] {
+            host.sh("echo 1 >/proc/sys/net/ipv4/icmp_echo_ignore_all");
+        }
         for tool in tools {
             let [client, _] = line.lab.pair(&format!("{tool} --report_gbits --json"), "");
             let (document, carried) = (client.json(), PAYLOAD * f64::from(megabits) / 1000.0);
@@ -128,6 +132,15 @@ fn an_endless_unreliable_run_shows_what_arrives_at_both_ends() {
     ends[0].signal(Signal::SIGINT);
     for end in ends.map(|end| end.finish().ok()) {
         assert!((0.002..0.0041).contains(&end.rows()[0][3]), "{end}");
+    }
+}
+
+#[test]
+fn a_server_that_times_its_own_receives_is_within_the_rate_limit() {
+    require!(root);
+    let flags = "send_bw -n 64 -s 8K --rate_limit 0.02 --burst_size 32 --report_gbits --json";
+    for end in Lab::new().pair(flags, "") {
+        assert!((0.01..=0.02).contains(&rate(&end, "BW_average")), "{end}");
     }
 }
 

@@ -103,7 +103,14 @@ impl Meeting<'_> {
         (terms.ack_timeout, terms.retry_count, terms.hop_limit) =
             (flags.qp_timeout, flags.retry_count, flags.hop_limit);
         (terms.traffic_class, terms.service_level) = (self.agreement.tclass, self.agreement.pcp);
-        let id = peer::request(device, (terms, &offer), || check(channel))?;
+        let id = match peer::request(device, (terms, &offer), || check(channel)) {
+            Err(error) if error.is::<peer::relay::Unanswered>() => bail!(
+                "the handshake gets through with DSCP 0, but a request for a connection with DSCP {} and ECN {} gets no answer: look for a filter of that class, or use -z, with which the path is probed",
+                terms.traffic_class >> 2,
+                terms.traffic_class & 3
+            ),
+            requested => requested?,
+        };
         self.ready(index, id, device)?;
         match self.space {
             PortSpace::Tcp => Ok(device.cm().establish(id)?),

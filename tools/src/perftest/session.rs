@@ -64,7 +64,7 @@ pub fn run(settings: Settings, report: &mut Report) -> Result<()> {
         channel.hold(settings.clients() > 1);
         let mut agreed = settings.clone();
         let agreement =
-            setup::agree(&driver.device, (&mut channel, version), &mut agreed, report.console);
+            setup::agree(&mut driver.device, (&mut channel, version), &mut agreed, report.console);
         if let (Ok(agreement), true) = (&agreement, parties.is_empty()) {
             driver = devices::make_room(driver, &agreement.window, &agreed)?;
         }
@@ -247,6 +247,12 @@ impl Party {
         !settings.test.latency && (settings.flags.bidirectional || !settings.is_reliable())
     }
 
+    /// The bits a second of payload that the latest size has delivered, or 0.
+    pub fn delivered_rate(&self) -> f64 {
+        let row = Row::new(self, &self.own, self.theirs.as_ref());
+        row.and_then(|row| Some(8.0 * row.size() as f64 * row.message_rate()?)).unwrap_or(0.0)
+    }
+
     /// Reports the latest size, if it has anything to show.
     fn print_row(&self, channel: &Channel, report: &mut Report) -> Result<()> {
         let Some(mut row) = Row::new(self, &self.own, self.theirs.as_ref()) else { return Ok(()) };
@@ -273,6 +279,15 @@ impl Party {
         row.partial = !self.measured || (self.needs_both_ends() && self.theirs.is_none());
         row.delivery = self.delivery(channel);
         if row.iterations() == 0 && row.partial {
+            return Ok(());
+        }
+        let is_unheard = channel.takes_notices && self.theirs.is_none() && farewell.is_none();
+        if is_unheard
+            && self.needs_both_ends()
+            && !self.settings.is_reliable()
+            && self.settings.sends()
+        {
+            report.console.warn("the peer has not told what arrived, so the last size has no row");
             return Ok(());
         }
         if self.settings.flags.bidirectional && row.directions().is_none() {

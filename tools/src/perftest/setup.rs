@@ -60,7 +60,7 @@ pub fn own_address(
 
 /// Runs the opening, and with another xroce compares and shares flags.
 pub fn agree(
-    device: &Device,
+    device: &mut Device,
     (channel, version): (&mut Channel, Option<String>),
     settings: &mut Settings,
     console: Console,
@@ -105,7 +105,12 @@ pub fn agree(
     let advised = device.lldp().and_then(|lldp| App::roce_priority(lldp.agent().adopted_apps()));
     let (tclass, pcp) =
         (tclass.unwrap_or(DEFAULT_TCLASS), settings.flags.pcp.or(advised).unwrap_or(0));
-    let round_trip = window::round_trip(device, channel, peer_address);
+    if !settings.is_reliable() && !settings.test.latency {
+        channel.tolerate_floods();
+    }
+    // A profile says which paths may be taken, and the others may not even have a route.
+    let may_probe = channel.is_xroce() && !settings.routing.chooses();
+    let round_trip = window::round_trip(device, channel, peer_address, may_probe)?;
     let window = choose_window(device, &peer, settings, opening.mtu, round_trip);
     window.fit_defaults(settings, channel.is_xroce());
     Ok(Agreement { peer, opening, address, address_open, tclass, pcp, evs: None, window })

@@ -116,7 +116,8 @@ impl<'a> Run<'a> {
 
     /// The row of a period of an endless run, once all is known that it shows.
     fn take_row(&mut self, now: Nanos, channel: &mut Channel) -> Option<Row> {
-        if !channel.takes_notices || !self.party.needs_both_ends() {
+        let is_shared = self.party.needs_both_ends() || self.party.settings.uses_receives();
+        if !channel.takes_notices || !is_shared {
             return Row::new(self.party, &self.team.take_period(now)?, None);
         }
         if let Some(own) = self.team.take_period(now) {

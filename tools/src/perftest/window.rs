@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use xroce_nic::host::Pinger;
-use xroce_nic::{Device, LongPath, Mtu, Nanos, PortId, limits};
+use xroce_nic::{Device, Error, LongPath, Mtu, Nanos, PathConfig, PortId, Qpn, limits};
 
 use super::peer::Channel;
 use super::settings::{SECOND, Settings};
@@ -13,10 +13,14 @@ use super::settings::{SECOND, Settings};
 pub const LONG: Nanos = 500_000;
 const PINGS: usize = 3;
 const PING_PATIENCE: Duration = Duration::from_millis(400);
+/// The peer answers a probe only after its own ping.
+const PROBE_PATIENCE: Nanos = SECOND;
 /// The largest `-u` that MRC has.
 const LONGEST_TIMEOUT: u8 = 24;
 /// From this share of what a limit allows in a round trip, that limit has set the rate.
 const LIMITING: f64 = 0.75;
+/// From this share of `--rate_limit`, that has.
+const PACED: f64 = 0.9;
 
 /// The window of each of this end's threads, in packets.
 #[derive(Clone, Copy, Debug)]
@@ -36,13 +40,45 @@ pub struct Window {
 /// The round trip to the peer's RoCE `address`, or 0 if it cannot be found.
 ///
 /// The kernel has timed the handshake. If that went to another address, or not over TCP, it may
-/// have taken another path.
-pub fn round_trip(device: &Device, channel: &Channel, address: IpAddr) -> Nanos {
+/// have taken another path. An xroce peer that ping does not reach answers probes, if this end
+/// `may_probe`.
+pub fn round_trip(
+    device: &mut Device,
+    channel: &Channel,
+    address: IpAddr,
+    may_probe: bool,
+) -> Result<Nanos, Error> {
     let is_same_path = channel.addresses().is_ok_and(|(_, peer)| peer == address);
-    match channel.round_trip().map(|time| time.as_nanos() as Nanos) {
-        Some(time) if is_same_path => time,
-        of_handshake => ping(device, address).or(of_handshake).unwrap_or(0),
+    let of_handshake = channel.round_trip().map(|time| time.as_nanos() as Nanos);
+    let mut time = of_handshake.filter(|_| is_same_path).or_else(|| ping(device, address));
+    if time.is_none() && may_probe {
+        time = probe(device, address)?;
     }
+    Ok(time.or(of_handshake).unwrap_or(0))
+}
+
+/// The least round trip of a few of MRC's probes, which every xroce answers.
+fn probe(device: &mut Device, address: IpAddr) -> Result<Option<Nanos>, Error> {
+    let path = match device.path(&PathConfig::between(Qpn::new(2), Qpn::new(2), address)) {
+        Ok(path) => path,
+        // Connecting would only wait as long again. It names any other error better.
+        Err(error @ Error::NoNeighbour { .. }) => return Err(error),
+        Err(_) => return Ok(None),
+    };
+    let ask = |id| {
+        device.post_probe(&path, id).ok()?;
+        let end = device.now() + PROBE_PATIENCE;
+        while device.now() < end {
+            if device.progress() == 0 {
+                device.wait(Duration::from_millis(1), []);
+            }
+            if let Some(answer) = device.poll_probe() {
+                return Some(answer.rtt);
+            }
+        }
+        None
+    };
+    Ok((0..PINGS as u64).map_while(ask).min())
 }
 
 /// The least round trip of a few pings.
@@ -153,7 +189,10 @@ impl Window {
         let given = limits.into_iter().filter_map(|(limit, what, flag)| Some((limit?, what, flag)));
         let (messages, what, flag) = given.min_by(|one, other| one.0.total_cmp(&other.0))?;
         let on_the_path = rate * self.round_trip as f64 / SECOND as f64;
-        let is_limited = self.is_long() && settings.is_reliable() && flags.rate_limit.is_none();
+        let is_paced = settings
+            .pace(size as usize)
+            .is_some_and(|(burst, time)| rate * time / SECOND as f64 >= PACED * burst as f64);
+        let is_limited = self.is_long() && settings.is_reliable() && !is_paced;
         (is_limited && on_the_path >= LIMITING * messages).then(|| {
             format!(
                 "{what} was the limit, not the path: it lets no more be in flight during a round trip of {:.1} ms. Raise {flag}",

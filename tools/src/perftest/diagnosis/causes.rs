@@ -18,6 +18,8 @@ pub struct Traffic {
     /// What neither host has dropped itself, and did not arrive.
     pub lost: u64,
     pub marked: u64,
+    /// `lost` counts only the gaps, each of which may be many packets.
+    pub counts_gaps: bool,
 }
 
 impl Traffic {
@@ -58,18 +60,33 @@ fn percent(part: u64, whole: u64) -> String {
 }
 
 impl Direction<'_> {
-    pub fn cause(&self) -> Option<Cause> {
+    /// What is wrong, beginning with what the test has met.
+    pub fn causes(&self) -> Vec<Cause> {
         let Survey { ways, narrow, .. } = self.survey;
+        let cause = |(kind, text)| Cause { kind, text };
         let dead = Vec::from_iter(ways.iter().filter(|way| way.arrived == 0));
+        if dead.len() == ways.len() {
+            return vec![cause(self.blocked())];
+        }
+        let mut faults = Vec::new();
+        if let Some(narrow) = narrow {
+            faults.push((narrow.is_taken, ("mtu_black_hole", self.too_narrow(narrow))));
+        }
+        // A random loss that takes all of one way's probes takes some of many more ways'.
         let unsteady = ways.iter().filter(|way| (1..REPEATS).contains(&way.arrived)).count();
-        let (kind, text) = match narrow {
-            _ if dead.len() == ways.len() => self.blocked(),
-            Some(narrow) => ("mtu_black_hole", self.too_narrow(narrow)),
-            // A random loss that takes all of one way's probes takes some of many more ways'.
-            _ if dead.len() > unsteady => ("dead_path", self.dead_ways(&dead)),
-            _ => self.lossy()?,
-        };
-        Some(Cause { kind, text })
+        if dead.len() > unsteady {
+            let is_sprayed = ways.iter().all(|way| way.qps.is_empty());
+            let is_taken = is_sprayed || dead.iter().any(|way| !way.qps.is_empty());
+            faults.push((is_taken, ("dead_path", self.dead_ways(&dead))));
+        }
+        let (met, others): (Vec<_>, Vec<_>) =
+            faults.into_iter().partition(|(is_taken, _)| *is_taken);
+        // Either of those explains any loss.
+        let loss = if met.is_empty() { self.lossy() } else { None };
+        let others = others
+            .into_iter()
+            .map(|(_, (kind, text))| (kind, text + " This test did not take that path."));
+        met.into_iter().map(|(_, fault)| fault).chain(loss).chain(others).map(cause).collect()
     }
 
     fn way(&self) -> String {
@@ -140,7 +157,7 @@ impl Direction<'_> {
     }
 
     fn too_narrow(&self, narrow: &Narrow) -> String {
-        let Narrow { largest, needed, overhead, ways, tried } = *narrow;
+        let Narrow { largest, needed, overhead, ways, tried, .. } = *narrow;
         let some = match ways < tried {
             true => format!(" on {ways} of {tried} source ports"),
             false => String::new(),
@@ -173,13 +190,14 @@ impl Direction<'_> {
         let on_dead =
             Vec::from_iter(on_dead.map(|(qp, way)| format!("{qp:#06x} with {}", name(way))));
         let qps = ways.iter().map(|way| way.qps.len()).sum::<usize>();
+        let has_victims = !on_dead.is_empty() || qps == 0;
         let victims = match on_dead.len() {
             0 => format!("The dead ones are {}", list(dead.iter().map(|way| name(way)), ", ")),
             count => format!("{count} of {qps} QPs took it: {}", list(on_dead.into_iter(), ", ")),
         };
         let working = ways.iter().filter(|way| way.arrived == REPEATS && way.route.is_none());
         let working = Vec::from_iter(working.take(MOST_LISTED).map(|way| way.port.to_string()));
-        let meanwhile = match working.is_empty() {
+        let meanwhile = match working.is_empty() || !has_victims {
             true => String::new(),
             false => format!(", and meanwhile give both ends --udp-sport {}", working.join(",")),
         };
@@ -193,10 +211,12 @@ impl Direction<'_> {
 
     /// Tells load from a fault, by what the path loses at rest.
     fn lossy(&self) -> Option<(&'static str, String)> {
-        let (loss, Traffic { sent, lost, marked }) = (self.traffic.loss()?, self.traffic);
+        let (loss, Traffic { sent, lost, marked, counts_gaps }) =
+            (self.traffic.loss()?, self.traffic);
         let AtRest { sent: probes, lost: probes_lost, rate } = self.survey.at_rest?;
         let (way, megabits) = (self.way(), rate / 1e6);
-        let in_test = format!("{lost} of {sent} packets ({})", percent(lost, sent));
+        let least = if counts_gaps { "at least " } else { "" };
+        let in_test = format!("{least}{lost} of {sent} packets ({})", percent(lost, sent));
         let expected = loss * probes as f64;
         if expected < TELLING_LOSSES {
             return None;

@@ -1,11 +1,13 @@
 //! Pings the peer and the next hop, which tells where on the way a fault is. Any peer answers these.
 
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 use xroce_nic::host::{NextHop, Pinger};
 use xroce_nic::{Device, Nanos, Path};
+
+use super::survey::{AtRest, LONGEST_REST, TELLING_LOSSES};
 
 /// An answer may take this long, beside two round trips.
 const PATIENCE: Duration = Duration::from_millis(60);
@@ -51,6 +53,26 @@ impl Echoes {
             gateway: gateway.map(|address| (address, ask(address))),
         }
     }
+}
+
+/// Counts what full pings lose, one at a time, of as many as would show a `loss` that load does not cause.
+pub fn ping_at_rest(
+    device: &Device,
+    path: &Path,
+    len: usize,
+    loss: f64,
+    round_trip: Nanos,
+) -> Option<AtRest> {
+    let mut pinger =
+        Pinger::open(&device.interface().name, path.network().destination.ip()).ok()?;
+    let patience = PATIENCE + Duration::from_nanos(2 * round_trip);
+    let (start, mut sent, mut lost) = (Instant::now(), 0, 0);
+    while sent as f64 * loss < TELLING_LOSSES && start.elapsed().as_secs_f64() < LONGEST_REST {
+        sent += 1;
+        lost += u64::from(pinger.ping(len, patience).is_none());
+    }
+    let rate = (8 * len) as f64 * sent as f64 / start.elapsed().as_secs_f64();
+    Some(AtRest { sent, lost, rate })
 }
 
 impl Answers {

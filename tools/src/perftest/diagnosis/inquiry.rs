@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use xroce_nic::{Counter, CounterKind, Counters, Flow, Path, Transition};
 
 use super::causes::{Cause, Direction, Traffic};
-use super::echoes::{Answers, Echoes};
+use super::echoes::{Answers, Echoes, ping_at_rest};
 use super::prober::{LiveProber, SurveyStep, next_step};
 use super::survey::{Narrow, Plan, REPEATS, Survey, Way, WayResult, ethernet_header};
 use crate::perftest::Verb;
@@ -17,6 +17,8 @@ const MOST_OWN_WAYS: usize = 128;
 const FEWEST_WAYS: usize = 48;
 /// Probes go no faster than this many bits a second, or than a quarter of the link's rate.
 const PROBE_RATE: f64 = 50e6;
+/// To find the loss at rest they go at half of what the test delivered, but no slower than this.
+const LEAST_RESTING_RATE: f64 = 2e6;
 
 /// What has happened between this end and one peer.
 pub struct Inquiry<'a> {
@@ -105,13 +107,15 @@ impl<'a> Inquiry<'a> {
         let (outbound, inbound) = traffic(&party.qps.counters(driver), ours, channel);
         let gives = if settings.fetches() { settings.is_target() } else { settings.sends() };
         let (port, _) = driver.device.settings();
+        let rate = PROBE_RATE.min(port.rate.bps() / 4.0);
         let plan = Plan {
             ways: ways_to_try(party, own.into_iter().map(|(way, _)| way).collect()),
             payload: if gives { settings.size.min(party.mtu.bytes()) } else { 0 },
             overhead: path.overhead(settings.flags.connection) + extension_len(party)
                 - ethernet_header(&path),
             loss: outbound.loss(),
-            rate: PROBE_RATE.min(port.rate.bps() / 4.0),
+            rate,
+            resting_rate: (party.delivered_rate() / 2.0).max(LEAST_RESTING_RATE).min(rate),
         };
         let pauses = driver.priorities()[port.qos.map.priority(path.network().class())].rx.pause;
         let inquiry = Self { party, plan, outbound, inbound, pauses, evidence, is_silent };
@@ -128,8 +132,7 @@ impl<'a> Inquiry<'a> {
         let (party, plan) = (self.party, &self.plan);
         let tcp_passes = self.tcp_passes(channel);
         let echoes = self.echoes(driver);
-        let mut prober =
-            LiveProber::meet(driver, channel, party.mtu, plan.rate, party.window.round_trip)?;
+        let mut prober = LiveProber::meet(driver, channel, party.mtu, party.window.round_trip)?;
         let ours = Survey { pauses: self.pauses, echoes, ..Survey::take(plan, &mut prober)? };
         let SurveyStep::Found(theirs) = prober.trade(SurveyStep::Found(ours.clone().into()))?
         else {
@@ -143,25 +146,52 @@ impl<'a> Inquiry<'a> {
         if plan.payload == 0 {
             directions.reverse();
         }
-        let mut causes = Vec::from_iter(directions.iter().filter_map(Direction::cause));
-        causes.dedup_by_key(|cause| cause.kind);
+        let [mut causes, back] = directions.each_ref().map(Direction::causes);
+        let [there_size, back_size] = directions.map(|it| it.survey.narrow.map(|it| it.largest));
+        for cause in back {
+            let is_narrower = cause.kind == "mtu_black_hole" && back_size < there_size;
+            if is_narrower || causes.iter().all(|known| known.kind != cause.kind) {
+                causes.push(cause);
+            }
+        }
         Ok(causes)
     }
 
     /// Goes by pings and by the QPs' counters, since the peer takes no probes.
-    pub fn alone(&self, driver: &mut Driver, channel: &Channel) -> Option<Cause> {
-        let (settings, echoes) = (&self.party.settings, self.echoes(driver));
+    pub fn alone(&self, driver: &mut Driver, channel: &Channel) -> Vec<Cause> {
+        let loss = self.outbound.loss().filter(|_| !self.is_silent);
+        if !self.is_silent && loss.is_none() {
+            return Vec::new();
+        }
+        let (path, echoes) = (&self.plan.ways[0].path, self.echoes(driver));
         let (needed, overhead) = (self.needed(), self.plan.overhead);
-        let mut survey = Survey { echoes, ways: self.evidence.clone(), ..Survey::default() };
-        if let Answers::UpTo(largest) = echoes.peer {
-            survey.narrow = Some(Narrow { largest, needed, overhead, ways: 1, tried: 1 });
-            survey.ways = vec![WayResult { arrived: REPEATS, ..WayResult::default() }];
+        let mut survey = Survey {
+            class: path.network().traffic_class,
+            ways: self.evidence.clone(),
+            pauses: self.pauses,
+            echoes,
+            ..Survey::default()
+        };
+        match (echoes.peer, loss) {
+            (Answers::UpTo(largest), None) => {
+                survey.narrow =
+                    Some(Narrow { largest, needed, overhead, ways: 1, tried: 1, is_taken: true });
+                survey.ways = vec![WayResult { arrived: REPEATS, ..WayResult::default() }];
+            }
+            (Answers::All, Some(loss)) => {
+                let round_trip = self.party.window.round_trip;
+                survey.at_rest = ping_at_rest(&driver.device, path, needed, loss, round_trip);
+            }
+            _ => {}
         }
         // That nothing was answered does not show what would have been.
-        let is_telling = survey.ways.iter().any(|way| way.arrived > 0) && !settings.sprays();
-        let ends = ["this end", "the peer"];
-        let direction = self.direction(&survey, Traffic::default(), ends, self.tcp_passes(channel));
-        direction.cause().filter(|_| is_telling)
+        if survey.ways.iter().all(|way| way.arrived == 0) || self.party.settings.sprays() {
+            return Vec::new();
+        }
+        // A ping goes both ways, so the one is named that the data takes.
+        let ends =
+            if self.plan.payload > 0 { ["this end", "the peer"] } else { ["the peer", "this end"] };
+        self.direction(&survey, self.outbound, ends, self.tcp_passes(channel)).causes()
     }
 
     /// The bytes of the test's largest IP packet, either way.
@@ -194,7 +224,15 @@ impl<'a> Inquiry<'a> {
 /// The traffic to the peer and from it, by the counters of the `qps` to it and of the whole `host`.
 fn traffic(qps: &Counters, host: &Counters, channel: &Channel) -> (Traffic, Traffic) {
     let Some(theirs) = channel.farewell.as_ref().and_then(|it| it.counters.as_ref()) else {
-        return Default::default();
+        // Stock perftest has no counters to give, but its NAKs tell of gaps, and its CNPs of marks.
+        let gaps = qps[Counter::PacketSeqErr] + qps[Counter::LocalAckTimeoutErr];
+        let outbound = Traffic {
+            sent: qps[Counter::TxPackets],
+            lost: gaps.saturating_sub(host.total(CounterKind::HostDrop)),
+            marked: qps[Counter::RpCnpHandled] + qps[Counter::RpCnpIgnored],
+            counts_gaps: true,
+        };
+        return (outbound, Traffic::default());
     };
     let there = |counter: Counter| theirs.get(counter.name()).copied().unwrap_or(0);
     let host_drops = Counter::ALL.iter().filter(|counter| counter.kind() == CounterKind::HostDrop);
@@ -204,6 +242,7 @@ fn traffic(qps: &Counters, host: &Counters, channel: &Channel) -> (Traffic, Traf
         sent,
         lost: sent.saturating_sub(seen).saturating_sub(in_hosts),
         marked,
+        counts_gaps: false,
     };
     let (sent, seen, marked) =
         (Counter::TxPackets, Counter::RxPackets, Counter::NpEcnMarkedRocePackets);

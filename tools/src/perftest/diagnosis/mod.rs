@@ -32,7 +32,7 @@ use farewell::{by_name, culprit, sum, take_leave, their_audit};
 use inquiry::Inquiry;
 
 /// A server surveys the paths to no more of its clients than this, since the others wait meanwhile.
-const MOST_SURVEYS: usize = 2;
+const MOST_SURVEYS: usize = 8;
 
 /// Why a test stopped before its end, as far as one end can see.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -174,8 +174,7 @@ fn find_causes(
     let look_into = |(channel, inquiry): (&mut Channel, Option<Inquiry<'_>>)| {
         let inquiry = inquiry.filter(|_| may_be_the_path(ours))?;
         if !channel.takes_notices {
-            let cause = is_silent.then(|| inquiry.alone(driver, channel)).flatten();
-            return cause.map(|cause| vec![cause]);
+            return Some(inquiry.alone(driver, channel)).filter(|causes| !causes.is_empty());
         }
         channel.farewell.as_ref().filter(|theirs| may_be_the_path(theirs))?;
         let (is_wanted, may) = (inquiry.is_wanted(), surveys < MOST_SURVEYS);

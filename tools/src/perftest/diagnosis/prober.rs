@@ -29,8 +29,9 @@ const RECEIVES: usize = 4 * BATCH;
 const LEAST_GAP: Nanos = 100_000;
 /// A probe that has not come this long and a round trip after its sender has finished is lost.
 const LANDING: Nanos = 50_000_000;
-/// A server may be busy with the surveys of other clients.
 const PATIENCE: Duration = Duration::from_secs(8);
+/// Before a survey, a server may be busy with those of its other clients.
+const FIRST_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What two ends say to each other during a survey.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -65,16 +66,23 @@ pub struct Probe {
 
 /// What a survey needs of a path. Tests have models of paths.
 pub trait Prober {
-    /// Sends `probes` in their order, and says which arrived.
-    fn round(&mut self, probes: &[Probe]) -> Result<Arrived>;
+    /// Sends `probes` in their order at `rate` bits a second, and says which arrived.
+    fn round(&mut self, probes: &[Probe], rate: f64) -> Result<Arrived>;
 }
 
 /// Waits for the peer's next step, and keeps the rings empty meanwhile.
 pub fn next_step(driver: &mut Driver, channel: &mut Channel) -> Result<SurveyStep> {
-    await_step(channel, || driver.devices().for_each(|it| _ = it.receive(it.now(), BATCH)))
+    let patience = if channel.is_client { FIRST_PATIENCE } else { PATIENCE };
+    await_step(channel, patience, || {
+        driver.devices().for_each(|it| _ = it.receive(it.now(), BATCH))
+    })
 }
 
-fn await_step(channel: &mut Channel, mut meanwhile: impl FnMut()) -> Result<SurveyStep> {
+fn await_step(
+    channel: &mut Channel,
+    patience: Duration,
+    mut meanwhile: impl FnMut(),
+) -> Result<SurveyStep> {
     let start = Instant::now();
     loop {
         channel.poll();
@@ -83,7 +91,7 @@ fn await_step(channel: &mut Channel, mut meanwhile: impl FnMut()) -> Result<Surv
                 return Ok(step);
             }
         }
-        let may_come = channel.closed.is_none() && start.elapsed() < PATIENCE;
+        let may_come = channel.closed.is_none() && start.elapsed() < patience;
         ensure!(may_come && !console::interrupted(), "the peer takes no part in the survey");
         meanwhile();
         std::thread::sleep(Duration::from_micros(200));
@@ -161,8 +169,6 @@ pub struct LiveProber<'a> {
     channel: &'a mut Channel,
     /// The peer's listener.
     peer: Qpn,
-    /// The bits a second at which probes go.
-    rate: f64,
     round_trip: Nanos,
 }
 
@@ -172,7 +178,6 @@ impl<'a> LiveProber<'a> {
         driver: &'a mut Driver,
         channel: &'a mut Channel,
         mtu: Mtu,
-        rate: f64,
         round_trip: Nanos,
     ) -> Result<Self> {
         let device = &mut driver.device;
@@ -183,7 +188,7 @@ impl<'a> LiveProber<'a> {
         let listener = station.create_qp(0)?;
         station.listener = Some(listener);
         (0..RECEIVES).for_each(|_| station.post_receive());
-        let mut prober = Self { station, channel, peer: listener, rate, round_trip };
+        let mut prober = Self { station, channel, peer: listener, round_trip };
         let SurveyStep::Ready(peer) = prober.trade(SurveyStep::Ready(listener.get()))? else {
             bail!("the peer is out of step")
         };
@@ -193,11 +198,11 @@ impl<'a> LiveProber<'a> {
 
     pub fn trade(&mut self, step: SurveyStep) -> Result<SurveyStep> {
         self.channel.send_notice(&Notice::Survey(step));
-        await_step(self.channel, || self.station.turn())
+        await_step(self.channel, PATIENCE, || self.station.turn())
     }
 
     /// Each class has a QP of its own, so that a paused one holds up no other.
-    fn send(&mut self, probes: &[Probe], senders: &mut BTreeMap<u8, Qpn>) -> Result<()> {
+    fn send(&mut self, probes: &[Probe], rate: f64, senders: &mut BTreeMap<u8, Qpn>) -> Result<()> {
         let station = &mut self.station;
         for (place, probe) in (0..).zip(probes) {
             let class = probe.path.network().traffic_class;
@@ -214,7 +219,7 @@ impl<'a> LiveProber<'a> {
             station.driver.device.post_send(qpn, &request)?;
 
             let bits = 8 * (probe.payload + probe.path.overhead(QpType::Ud));
-            let gap = LEAST_GAP.max((bits as f64 * 1e9 / self.rate) as Nanos);
+            let gap = LEAST_GAP.max((bits as f64 * 1e9 / rate) as Nanos);
             station.turn_until(station.driver.device.now() + gap, usize::MAX);
         }
         Ok(())
@@ -222,10 +227,10 @@ impl<'a> LiveProber<'a> {
 }
 
 impl Prober for LiveProber<'_> {
-    fn round(&mut self, probes: &[Probe]) -> Result<Arrived> {
+    fn round(&mut self, probes: &[Probe], rate: f64) -> Result<Arrived> {
         let drops_before = self.station.host_drops();
         let mut senders = BTreeMap::new();
-        self.send(probes, &mut senders)?;
+        self.send(probes, rate, &mut senders)?;
         let SurveyStep::Sent(expected) = self.trade(SurveyStep::Sent(probes.len()))? else {
             bail!("the peer is out of step")
         };

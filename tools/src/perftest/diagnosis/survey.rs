@@ -15,9 +15,9 @@ const CLASS_PATHS: usize = 4;
 const COARSE_STEP: usize = 128;
 const FINE_STEP: usize = 4;
 /// A path is tried at rest with so many probes that it should lose this many, if load is not the cause.
-const TELLING_LOSSES: f64 = 8.0;
+pub const TELLING_LOSSES: f64 = 8.0;
 /// But for no longer than this many seconds.
-const LONGEST_REST: f64 = 1.5;
+pub const LONGEST_REST: f64 = 1.5;
 
 /// One of the ways that a flow could take to the peer.
 #[derive(Clone, Debug)]
@@ -37,8 +37,16 @@ pub struct Plan {
     pub overhead: usize,
     /// The share of those packets that the wire lost, if that is to be explained.
     pub loss: Option<f64>,
-    /// The bits a second at which probes go.
+    /// The bits a second at which probes go, and at which they are sure to fill no queue.
     pub rate: f64,
+    pub resting_rate: f64,
+}
+
+impl Plan {
+    /// Whether the test's packets took a way. Where no way has QPs, they were sprayed over all.
+    fn has_taken(&self, way: &Way) -> bool {
+        !way.qps.is_empty() || self.ways[0].qps.is_empty()
+    }
 }
 
 /// What has come of the probes on one way.
@@ -64,6 +72,8 @@ pub struct Narrow {
     /// How many ways are that narrow, and how many were tried.
     pub ways: usize,
     pub tried: usize,
+    /// Whether the test took any of them.
+    pub is_taken: bool,
 }
 
 /// What a path lost of probes that were too few to fill a queue.
@@ -103,9 +113,14 @@ fn probe_overhead(path: &Path) -> usize {
 }
 
 /// Sends each of `probes` several times, far apart, and says how often each arrived.
-fn count_arrivals(prober: &mut dyn Prober, probes: &[Probe], repeats: usize) -> Result<Vec<usize>> {
+fn count_arrivals(
+    prober: &mut dyn Prober,
+    plan: &Plan,
+    probes: &[Probe],
+    repeats: usize,
+) -> Result<Vec<usize>> {
     let all = probes.repeat(repeats);
-    let mut places = prober.round(&all)?.probes;
+    let mut places = prober.round(&all, plan.rate)?.probes;
     places.sort_unstable();
     places.dedup();
     let mut counts = vec![0; probes.len()];
@@ -120,12 +135,14 @@ impl Survey {
     pub fn take(plan: &Plan, prober: &mut dyn Prober) -> Result<Self> {
         let small =
             Vec::from_iter(plan.ways.iter().map(|way| Probe { path: way.path, payload: 0 }));
-        let counts = count_arrivals(prober, &small, REPEATS)?;
+        let counts = count_arrivals(prober, plan, &small, REPEATS)?;
         let open = plan.ways.iter().zip(&counts).filter(|(_, count)| **count > 0);
         let open = Vec::from_iter(open.map(|(way, _)| way));
-        let other_classes = try_classes(if open.is_empty() { &plan.ways } else { &[] }, prober)?;
+        let other_classes =
+            try_classes(plan, if open.is_empty() { &plan.ways } else { &[] }, prober)?;
         let narrow = try_sizes(plan, &open, prober)?;
-        let at_rest = try_at_rest(plan, if narrow.is_none() { &open } else { &[] }, prober)?;
+        let is_narrow = narrow.is_some_and(|narrow| narrow.is_taken);
+        let at_rest = try_at_rest(plan, if is_narrow { &[] } else { &open }, prober)?;
         let result = |(way, arrived): (&Way, usize)| WayResult {
             port: way.path.network().source_port,
             route: way.path.tunnel().map(|tunnel| tunnel.route.to_string()),
@@ -145,7 +162,7 @@ impl Survey {
 
 /// The TOS bytes that get through on any of `ways`: the data's DSCP without ECN, and a DSCP of each
 /// priority.
-fn try_classes(ways: &[Way], prober: &mut dyn Prober) -> Result<Vec<u8>> {
+fn try_classes(plan: &Plan, ways: &[Way], prober: &mut dyn Prober) -> Result<Vec<u8>> {
     let mut probes = Vec::new();
     for Way { path, .. } in ways.iter().take(CLASS_PATHS) {
         let own = path.network().traffic_class;
@@ -156,7 +173,7 @@ fn try_classes(ways: &[Way], prober: &mut dyn Prober) -> Result<Vec<u8>> {
         let others = classes.filter(|class| class.traffic_class != own);
         probes.extend(others.map(|class| Probe { path: path.with_class(class), payload: 0 }));
     }
-    let counts = count_arrivals(prober, &probes, 2)?;
+    let counts = count_arrivals(prober, plan, &probes, 2)?;
     let arrived = probes.iter().zip(counts).filter(|(_, count)| *count > 0);
     let mut classes = Vec::from_iter(arrived.map(|(probe, _)| probe.path.network().traffic_class));
     classes.sort_unstable();
@@ -168,15 +185,15 @@ fn try_classes(ways: &[Way], prober: &mut dyn Prober) -> Result<Vec<u8>> {
 fn try_sizes(plan: &Plan, open: &[&Way], prober: &mut dyn Prober) -> Result<Option<Narrow>> {
     let full =
         Vec::from_iter(open.iter().map(|way| Probe { path: way.path, payload: plan.payload }));
-    let counts = count_arrivals(prober, &full, REPEATS)?;
-    let blocked = Vec::from_iter(full.iter().zip(counts).filter(|(_, count)| *count == 0));
-    let path = blocked.first().map(|(probe, _)| probe.path);
+    let counts = count_arrivals(prober, plan, &full, REPEATS)?;
+    let blocked = Vec::from_iter(open.iter().zip(counts).filter(|(_, count)| *count == 0));
+    let path = blocked.first().map(|(way, _)| way.path);
 
     let mut largest_of = |payloads: Vec<usize>| -> Result<Option<usize>> {
         let probes = path
             .iter()
             .flat_map(|&path| payloads.iter().map(move |&payload| Probe { path, payload }));
-        let counts = count_arrivals(prober, &Vec::from_iter(probes), REPEATS)?;
+        let counts = count_arrivals(prober, plan, &Vec::from_iter(probes), REPEATS)?;
         Ok(counts.iter().rposition(|count| *count > 0).map(|place| payloads[place]))
     };
     let coarse = largest_of((0..plan.payload).step_by(COARSE_STEP).collect())?.unwrap_or(0);
@@ -191,19 +208,19 @@ fn try_sizes(plan: &Plan, open: &[&Way], prober: &mut dyn Prober) -> Result<Opti
         overhead: plan.overhead,
         ways: blocked.len(),
         tried: open.len(),
+        is_taken: blocked.iter().any(|(way, _)| plan.has_taken(way)),
     }))
 }
 
 /// Counts what the QPs' `open` ways lose without load.
 fn try_at_rest(plan: &Plan, open: &[&Way], prober: &mut dyn Prober) -> Result<Option<AtRest>> {
-    let is_sprayed = plan.ways.iter().all(|way| way.qps.is_empty());
-    let used = open.iter().filter(|way| is_sprayed || !way.qps.is_empty());
-    let affordable = LONGEST_REST * plan.rate / (8 * (plan.payload + plan.overhead)) as f64;
+    let (used, rate) = (open.iter().filter(|way| plan.has_taken(way)), plan.resting_rate);
+    let affordable = LONGEST_REST * rate / (8 * (plan.payload + plan.overhead)) as f64;
     let count = plan.loss.map_or(0.0, |loss| (TELLING_LOSSES / loss).max(200.0).min(affordable));
     let probes = used.cycle().map(|way| Probe { path: way.path, payload: plan.payload });
     let probes = Vec::from_iter(probes.take((count as usize).min(MOST_PROBES)));
-    let arrived = prober.round(&probes)?;
+    let arrived = prober.round(&probes, rate)?;
     let (sent, seen) = (probes.len() as u64, arrived.probes.len() as u64);
     let lost = sent.saturating_sub(seen).saturating_sub(arrived.host_drops);
-    Ok((sent > 0).then_some(AtRest { sent, lost, rate: plan.rate }))
+    Ok((sent > 0).then_some(AtRest { sent, lost, rate }))
 }

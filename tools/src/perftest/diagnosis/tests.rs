@@ -58,7 +58,7 @@ impl Model {
 }
 
 impl Prober for Model {
-    fn round(&mut self, probes: &[Probe]) -> Result<Arrived> {
+    fn round(&mut self, probes: &[Probe], _rate: f64) -> Result<Arrived> {
         assert!(probes.len() <= MOST_PROBES);
         self.rounds += 1;
         let arrived = (0..).zip(probes).filter(|(_, probe)| self.passes(probe));
@@ -76,11 +76,20 @@ fn diagnose(model: &mut Model, traffic: Traffic, pauses: Option<u64>) -> Option<
         qps: Vec::from_iter((nth < 8).then_some(nth)),
     };
     let (ways, overhead) = ((0..48).map(way).collect(), path.overhead(QpType::Rc) + 16 - 14);
-    let plan = Plan { ways, payload: 4096, overhead, loss: traffic.loss(), rate: 50e6 };
+    let plan = Plan {
+        ways,
+        payload: 4096,
+        overhead,
+        loss: traffic.loss(),
+        rate: 50e6,
+        resting_rate: 50e6,
+    };
     let survey = Survey { pauses, ..Survey::take(&plan, model).unwrap() };
     assert_eq!(model.rounds, 6, "the peer counts on the same number of rounds");
     Direction { survey: &survey, traffic, from: "A", to: "B", udp_port: 4791, tcp_passes: true }
-        .cause()
+        .causes()
+        .into_iter()
+        .next()
 }
 
 fn model(seed: u64, fault: Fault, loss: f64) -> Model {
@@ -117,7 +126,8 @@ fn each_fault_is_named_whatever_else_is_lost_by_chance() {
 fn random_loss_is_taken_for_nothing_else() {
     for seed in 0..300 {
         let loss = [0.02, 0.1, 0.3][seed as usize % 3];
-        let traffic = Traffic { sent: 10_000, lost: (10_000.0 * loss) as u64, marked: 0 };
+        let traffic =
+            Traffic { sent: 10_000, lost: (10_000.0 * loss) as u64, ..Traffic::default() };
         let cause = diagnose(&mut model(seed, Fault::None, loss), traffic, Some(0));
         assert_eq!(cause.map(|it| it.kind), Some("lossy_path"), "seed {seed}, loss {loss}");
     }
@@ -131,7 +141,7 @@ fn congestion_comes_with_what_the_path_lacks() {
         (9, Some(0), "has ECN but no PFC"),
         (9, Some(9), "although it marks and pauses"),
     ] {
-        let traffic = Traffic { sent: 10_000, lost: 900, marked };
+        let traffic = Traffic { sent: 10_000, lost: 900, marked, counts_gaps: false };
         let text = diagnose(&mut model(0, Fault::None, 0.0), traffic, pauses).unwrap().text;
         assert!(text.contains(expected), "{text}");
     }

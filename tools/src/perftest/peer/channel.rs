@@ -128,6 +128,12 @@ impl Channel {
         Ok(ip(self.stream.local_addr()).zip(ip(self.stream.peer_addr())).ok_or(Stop::PeerClosed)?)
     }
 
+    /// Lets a TCP connection outlast a queue that UC or UD has filled, which has no window.
+    pub fn tolerate_floods(&self) {
+        // A relay's socket has no such timeout.
+        let _ = self.stream.set_tcp_user_timeout(Some(Duration::from_secs(90)));
+    }
+
     /// The least round trip so far, if the connection is TCP.
     pub fn round_trip(&self) -> Option<Duration> {
         xroce_nic::host::tcp_round_trip(&self.stream).ok()

@@ -67,6 +67,12 @@ pub fn next_event(
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "the connection manager at {0} does not answer: start the server first, with the same -R or -z, and check that UDP port 4791 gets through"
+)]
+pub struct Unanswered(IpAddr);
+
 /// Asks for a connection until the peer replies. A server that does not listen yet gets two seconds.
 pub fn request(
     device: &mut Device,
@@ -94,9 +100,7 @@ pub fn request(
             (_, CmEvent::Rejected(reason, _)) => bail!(
                 "{host} refused the connection, with reason {reason}: see what the server says"
             ),
-            _ => bail!(
-                "the connection manager at {host} does not answer: start the server first, with the same -R or -z, and check that UDP port 4791 gets through"
-            ),
+            _ => bail!(Unanswered(host)),
         }
     }
 }
@@ -165,6 +169,8 @@ impl Carrier {
         }
         let mut config = PathConfig::between(self.qp, CM_QP, ends.1);
         config.source = Some(ends.0);
+        // As plain as the messages that got through, so that the ends can look into any other class.
+        config.traffic_class = 0;
         let path = self.device.path(&config)?;
         let connection = self.device.cm().connection(id).context("the peer has hung up")?;
         let (receive, mut send) = connection

@@ -31,8 +31,13 @@ impl Measure {
         let receives = own.received.filter(|_| settings.receives());
         let (there, back) = match outbound {
             Some(outbound) => (outbound, inbound.or(receives)),
-            // As in perftest, a server times its own receives.
-            None if settings.is_reliable() => (receives.or(inbound)?, None),
+            // As in perftest, a server times its own receives. But its clock starts only with the
+            // first of them, so an xroce sender's time bounds that.
+            None if settings.is_reliable() => {
+                let both = inbound.filter(|sent| sent.messages > 0).zip(receives);
+                let bounded = both.map(|(sent, arrived)| sent.as_arrived(arrived, settings.length));
+                (bounded.or(receives).or(inbound)?, None)
+            }
             None => (inbound.or(receives)?, None),
         };
         Some(Self::Bandwidth(there, back.filter(|_| settings.flags.bidirectional)))

@@ -1,4 +1,5 @@
-//! How many sends may be outstanding over all QPs, so that a timed run ends on time.
+//! How many sends may be outstanding over all QPs, so that a timed run ends on time and the messages
+//! of a row are those that crossed in it.
 
 use xroce_nic::Nanos;
 
@@ -26,20 +27,17 @@ impl Backlog {
     pub fn new(settings: &Settings, size: usize, qps: usize, window: &Window) -> Self {
         let (flags, size, qps) = (&settings.flags, size as u64, qps as u64);
         let (least, most) = match settings.length {
-            Length::Timed { .. } => {
+            Length::Messages(_) => (u64::MAX, u64::MAX),
+            _ => {
                 // A long path starts with a full window, or the run would measure its own start.
                 let first = if window.is_long() { window.bytes(window.least) / size } else { 0 };
-                let lists = flags.post_list as u64 * if size > ENOUGH { 1 } else { 2 };
-                // Unsignalled sends make no completion that would let more follow.
-                let unsignaled = qps * (settings.cq_moderation() as u64 - 1);
-                let least = first.max(lists) + unsignaled;
+                let least = first.max(if size > ENOUGH { 1 } else { 2 });
                 let most = match flags.tx_depth {
                     Some(_) => u64::MAX,
                     None => ((ENOUGH + window.bytes(window.most)) / size).max(2 * qps),
                 };
                 (least, most.max(least))
             }
-            _ => (u64::MAX, u64::MAX),
         };
         let period = PERIOD + 2 * window.round_trip;
         Self { least, most, period, period_end: 0, completed: [0; 2], allowed: least }
@@ -48,6 +46,13 @@ impl Backlog {
     #[inline]
     pub fn allowed(&self) -> u64 {
         self.allowed
+    }
+
+    /// The most messages that may wait for the same completion on each of `qps` QPs, or be posted at
+    /// once on one. With more, the whole backlog could be waiting.
+    #[inline]
+    pub fn batch(&self, qps: usize) -> u64 {
+        (self.allowed / (2 * qps as u64)).max(1)
     }
 
     #[inline]

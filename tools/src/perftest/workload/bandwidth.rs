@@ -46,6 +46,8 @@ pub struct Stream<'a> {
     is_warming_up: bool,
     posted: u64,
     completed: u64,
+    /// The signalled sends that are outstanding.
+    awaited: u64,
     backlog: Backlog,
     moderation: u64,
     limiter: Option<Limiter>,
@@ -99,6 +101,7 @@ impl<'a> Stream<'a> {
             is_warming_up: false,
             posted: 0,
             completed: 0,
+            awaited: 0,
             backlog: Backlog::new(settings, size, qps, window),
             moderation: settings.cq_moderation() as u64,
             limiter: None,
@@ -138,11 +141,22 @@ impl<'a> Stream<'a> {
         self.posted - self.completed
     }
 
+    /// How many sends share a completion.
+    #[inline]
+    fn moderation(&self) -> u64 {
+        match self.settings.length {
+            Length::Timed { .. } | Length::Endless { .. } if self.moderation > 1 => {
+                self.moderation.min(self.backlog.batch(self.queues.len()))
+            }
+            _ => self.moderation,
+        }
+    }
+
     /// Whether `count` more messages may go now. If only time holds them back, notes until when.
     #[inline]
     fn may_post(&mut self, now: Nanos, count: u64) -> bool {
         let outstanding = self.outstanding();
-        if outstanding + count > self.backlog.allowed() {
+        if outstanding + count > self.backlog.allowed() && self.awaited > 0 {
             return false;
         }
         let Some(limiter) = &mut self.limiter else { return true };
@@ -169,7 +183,7 @@ impl<'a> Stream<'a> {
                 None if expired => self.queues[index].unsignaled.min(1),
                 None => u64::MAX,
             };
-            let count = list.min(left);
+            let count = list.min(left).min(self.backlog.batch(1));
             if !expired && !self.may_post(now, count) {
                 break;
             }
@@ -199,15 +213,17 @@ impl<'a> Stream<'a> {
             peak.begin(self.limiter.as_ref().map_or(now, Limiter::next_began), self.posted);
         }
         let (depth, list) = (self.settings.tx_depth as u64, self.settings.flags.post_list as u64);
+        let moderation = self.moderation();
         let queue = &mut self.queues[index];
         for nth in 1..=count {
             queue.unsignaled += 1;
             // Without a completion, the queue would have no room for another list.
             let is_needed = nth == count && (is_last || queue.unsignaled + list > depth);
-            let signal = (queue.unsignaled == self.moderation || is_needed)
+            let signal = (queue.unsignaled >= moderation || is_needed)
                 .then(|| std::mem::take(&mut queue.unsignaled));
             self.endpoint.post((index, queue.posted, self.size), signal, self.settings, engine)?;
             queue.posted += 1;
+            self.awaited += u64::from(signal.is_some());
             if let Some(limiter) = &mut self.limiter {
                 limiter.posted(now, signal.is_some());
             }
@@ -228,6 +244,7 @@ impl<'a> Stream<'a> {
             self.ready.push_back(index);
         }
         self.completed += messages;
+        self.awaited -= 1;
         self.backlog.completed(now, messages);
         if let Some(limiter) = &mut self.limiter {
             limiter.completed(now);
@@ -239,7 +256,7 @@ impl<'a> Stream<'a> {
             return Ok(());
         }
         self.sent.add(now, messages);
-        let under_way = self.outstanding().min(self.queues.len() as u64 * self.moderation);
+        let under_way = self.outstanding().min(self.queues.len() as u64 * self.moderation());
         match self.peak.as_mut().filter(|_| self.sent.counts(now)) {
             Some(peak) if self.peak_has_posts => peak.end(now, self.completed),
             Some(peak) => peak.pass(now, self.completed, under_way),

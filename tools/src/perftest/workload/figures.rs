@@ -174,6 +174,9 @@ fn a_timed_run_ends_on_time_at_the_lines_rate() {
         ("-q 1000", 0),
         ("-q 100 -t 128", 0),
         ("-q 7 -l 8 -Q 50 -s 1K", 0),
+        ("-q 16 -Q 100", 0),
+        ("-q 200 -Q 50 -l 16 -s 8K", 0),
+        ("-l 64", 0),
         ("-q 1000", 50 * MILLISECOND),
         ("-s 4096", 50 * MILLISECOND),
     ] {
@@ -182,6 +185,15 @@ fn a_timed_run_ends_on_time_at_the_lines_rate() {
         assert!(run.end < 2 * SECOND + 500 * MILLISECOND, "{flags}: {} ns", run.end);
         assert!((0.9..1.0).contains(&average), "{flags}: {average}");
         assert!(average <= peak && peak < 1.1, "{flags}: {peak}");
+    }
+}
+
+#[test]
+fn the_rows_of_an_endless_run_on_many_qps_are_each_near_the_lines_rate() {
+    let run = run("write_bw --run_infinitely -D 1 -q 64 -s 128K -u 17", &Line::new(40.0, 0));
+    assert!(run.rows.len() >= 4);
+    for (average, _) in run.rows {
+        assert!((0.8..1.2).contains(&(average / (PAYLOAD * 40e6))), "{average}");
     }
 }
 

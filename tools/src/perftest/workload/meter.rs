@@ -35,7 +35,7 @@ impl Bandwidth {
         Self { rate: self.rate + other.rate, peak_rate: peaks.unwrap_or(0.0), ..self }
     }
 
-    /// What `arrived` of these, which were sent without any promise that they would.
+    /// What `arrived` of these, which were sent.
     ///
     /// A receiver that is late finds a ring full of frames at once. So the time is the longer of
     /// the receiver's and the sender's.
