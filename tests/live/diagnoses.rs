@@ -99,7 +99,7 @@ fn filters_are_told_apart() {
         server.fails(1, &texts[..1]);
     }
     lab.drop_roce("ip ecn ect0");
-    failing(&lab, "write_bw -n 5 -R").iter().for_each(|end| end.fails(1, &["--ecn off"]));
+    failing(&lab, "write_bw -n 5 -z").iter().for_each(|end| end.fails(1, &["--ecn off"]));
 }
 
 #[test]

@@ -115,7 +115,7 @@ fn a_sender_that_nothing_holds_back_is_told_that_its_cpu_was_the_limit() {
     server.await_output("Waiting for a client");
     let client = lab.client.start(&format!("{tool} --cpus 0 --busy-poll 10.0.0.2")).finish().ok();
     let server = server.finish().ok();
-    client.says("busy polling").says("CPU was the limit, not the link: more");
+    client.says("busy polling").says("CPU was the limit, not the link");
     server.says("CPU was the limit");
 }
 

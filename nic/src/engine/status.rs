@@ -66,6 +66,12 @@ impl Engine {
         self.qp(qpn).map(Qp::counters)
     }
 
+    /// A count that grows with each packet that an RC or MRC QP's requests have moved.
+    #[doc(hidden)]
+    pub fn packets_delivered(&self, qpn: Qpn) -> Result<u64, VerbsError> {
+        self.qp(qpn).map(Qp::packets_delivered)
+    }
+
     /// All there is to say of one QP.
     pub fn qp_status(&self, now: Nanos, qpn: Qpn) -> Result<QpStatus, VerbsError> {
         let slot = self.index(qpn).and_then(|index| self.slots[usize::from(index)].as_ref());

@@ -159,6 +159,10 @@ impl Mrc {
         &self.ways.profile
     }
 
+    pub fn packets_delivered(&self) -> u64 {
+        self.requester.as_ref().map_or(0, Requester::packets_delivered)
+    }
+
     pub fn status(&self) -> MrcStatus {
         let evs = self.requester.iter().flat_map(|requester| requester.spray.status()).collect();
         MrcStatus { evs, reorder_depth: self.responder.reorder_depth }

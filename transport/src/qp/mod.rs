@@ -574,6 +574,15 @@ impl Qp {
         self.requester.as_ref().map_or(0, Requester::in_flight)
     }
 
+    /// A count that grows with each packet of an RC or MRC request that is known to have arrived
+    /// in order, and with each response to a READ. Only its differences mean anything.
+    pub fn packets_delivered(&self) -> u64 {
+        match &self.mrc {
+            Some(mrc) => mrc.packets_delivered(),
+            None => self.requester.as_ref().map_or(0, Requester::packets_delivered),
+        }
+    }
+
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     #[inline(always)]
     pub fn deadline(&self) -> Nanos {

@@ -70,6 +70,10 @@ impl Requester {
         (self.next - self.unacked) as u32
     }
 
+    pub fn packets_delivered(&self) -> u64 {
+        self.unacked
+    }
+
     #[inline]
     pub fn deadline(&self) -> Nanos {
         self.deadline

@@ -233,8 +233,12 @@ impl Report {
             let lost = posted - landed;
             self.console.warn(format_args!("{lost} of {posted} messages were lost{at}{caveat}"));
         }
-        // Each QP's count moves by its moderation, and all may move together.
-        let step = (self.settings.qps() * self.settings.cq_moderation()) as u64;
+        // Where whole messages are counted, each QP's count moves by its moderation, and all may move
+        // together.
+        let counts_packets =
+            self.settings.is_reliable() && self.settings.flags.rate_limit.is_none();
+        let together = self.settings.qps() * self.settings.cq_moderation();
+        let step = if counts_packets { 1 } else { together as u64 };
         if matches!(self.settings.length, Length::Timed { .. })
             && !self.settings.test.latency
             && !row.partial

@@ -10,6 +10,7 @@ use super::backlog::Backlog;
 use super::inbox::Inbox;
 use super::limiter::Limiter;
 use super::meter::Meter;
+use super::odometer::Odometer;
 use super::peak::{self, Peak};
 use super::{Bandwidth, Endpoint, Outcome, State, Workload, next_completion};
 use crate::perftest::settings::{Length, Settings};
@@ -56,6 +57,7 @@ pub struct Stream<'a> {
     /// When the rate limit next allows a message, if only time holds one back.
     resume: Nanos,
     sent: Meter,
+    odometer: Option<Odometer<'a>>,
     peak: Option<Peak>,
     /// A stretch of the peak begins with a post, and not with a completion.
     peak_has_posts: bool,
@@ -90,6 +92,10 @@ impl<'a> Stream<'a> {
         let qps = if settings.sends() { endpoint.connections.len() } else { 0 };
         let [peak, peak_of_arrivals] = peaks(settings, endpoint);
         let is_counted = matches!(settings.length, Length::Messages(_));
+        let packets = size.div_ceil(window.payload) as u64;
+        // A rate limit goes by whole messages, and so must the rows that keep to it.
+        let is_exact = is_counted || packets == 1 || settings.flags.rate_limit.is_some();
+        let has_odometer = !is_exact && settings.is_reliable() && settings.sends();
         let mut stream = Self {
             settings,
             endpoint,
@@ -108,6 +114,7 @@ impl<'a> Stream<'a> {
             round_trip: if settings.is_reliable() { window.round_trip } else { 0 },
             resume: NEVER,
             sent: Meter::new(settings.length),
+            odometer: has_odometer.then(|| Odometer::new(endpoint, packets)),
             peak,
             peak_has_posts: is_counted || settings.flags.rate_limit.is_some(),
             arrivals: Arrivals::new(settings, endpoint.connections.len(), peak_of_arrivals),
@@ -297,7 +304,13 @@ impl Workload for Stream<'_> {
                 self.arrivals.add(now, 1);
             }
         }
-        self.post(now, engine)
+        self.post(now, engine)?;
+        if let Some(odometer) = &mut self.odometer
+            && let Some(row) = self.sent.measured()
+        {
+            odometer.follow(now, &row, engine);
+        }
+        Ok(())
     }
 
     fn state(&self, now: Nanos) -> State {
@@ -327,7 +340,9 @@ impl Workload for Stream<'_> {
     }
 
     fn outcome(&self, now: Nanos, engine: &Engine) -> Outcome {
-        let sent = self.sent.bandwidth(now, self.size).with_peak(self.peak.as_ref());
+        let rate = self.odometer.as_ref().and_then(|odometer| odometer.rate(now, engine));
+        let sent =
+            self.sent.bandwidth(now, self.size).with_rate(rate).with_peak(self.peak.as_ref());
         Outcome {
             posted: self.posted,
             landed: self.inbox.landed(engine),
@@ -338,7 +353,9 @@ impl Workload for Stream<'_> {
 
     fn take_period(&mut self, now: Nanos) -> Option<Outcome> {
         self.meter().period_ended(now).then(|| {
-            let sent = self.sent.take_period(now, self.size).with_peak(self.peak.as_ref());
+            let rate = self.odometer.as_mut().and_then(Odometer::take_rate);
+            let sent =
+                self.sent.take_period(now, self.size).with_rate(rate).with_peak(self.peak.as_ref());
             self.peak.iter_mut().for_each(Peak::clear);
             let received = self.arrivals.take_period(now, self.size);
             self.with_rates(sent, received)

@@ -193,7 +193,7 @@ fn the_rows_of_an_endless_run_on_many_qps_are_each_near_the_lines_rate() {
     let run = run("write_bw --run_infinitely -D 1 -q 64 -s 128K -u 17", &Line::new(40.0, 0));
     assert!(run.rows.len() >= 4);
     for (average, _) in run.rows {
-        assert!((0.8..1.2).contains(&(average / (PAYLOAD * 40e6))), "{average}");
+        assert!((0.98..1.01).contains(&(average / (PAYLOAD * 40e6))), "{average}");
     }
 }
 

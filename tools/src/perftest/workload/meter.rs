@@ -23,6 +23,11 @@ pub struct Bandwidth {
 }
 
 impl Bandwidth {
+    /// Takes a finer measure of the rate, if there is one.
+    pub(super) fn with_rate(self, rate: Option<f64>) -> Self {
+        Self { rate: rate.unwrap_or(self.rate), ..self }
+    }
+
     /// Adds a peak, if one was looked for. The whole of the measured time is a stretch too.
     pub(super) fn with_peak(self, peak: Option<&Peak>) -> Self {
         Self { peak_rate: peak.map_or(0.0, |peak| peak.rate().max(self.rate)), ..self }
@@ -106,7 +111,7 @@ impl Meter {
 
     /// The time that the row in progress covers, if it is fixed.
     #[inline]
-    fn measured(&self) -> Option<Range<Nanos>> {
+    pub fn measured(&self) -> Option<Range<Nanos>> {
         match self.length {
             Length::Timed { margin, .. } => Some(self.start? + margin..self.end - margin),
             Length::Endless { .. } => Some(self.start?..self.end),

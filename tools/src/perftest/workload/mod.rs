@@ -11,6 +11,7 @@ mod inbox;
 mod latency;
 mod limiter;
 mod meter;
+mod odometer;
 mod peak;
 #[cfg(test)]
 mod tests;

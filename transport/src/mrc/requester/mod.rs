@@ -117,6 +117,10 @@ impl Requester {
         self.open
     }
 
+    pub fn packets_delivered(&self) -> u64 {
+        self.unacked
+    }
+
     /// Whether it is sending, or waits for its turn to.
     #[inline]
     pub fn is_busy(&self) -> bool {
