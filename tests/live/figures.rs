@@ -108,6 +108,8 @@ fn through_a_slow_line_no_figure_exceeds_it_and_a_timed_run_ends_on_time() {
     for tool in ["write_bw -c UC -n 200", "send_bw -c UD -n 3000"] {
         for end in line.lab.pair(&format!("{tool} --report_gbits --json"), "") {
             assert!((0.6..1.05).contains(&(rate(&end, "BW_average") / carried)), "{end}");
+            let limited = &end.json()["results"][0]["CPU_limited"];
+            assert!(limited["local"] != true && limited["remote"] != true, "{end}");
         }
     }
     // The server takes its length from the client.

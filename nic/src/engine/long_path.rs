@@ -2,8 +2,9 @@
 //!
 //! A fixed window is sent once in each round trip, so on a long path it sets the rate. One as large
 //! as the link's rate calls for would pile up before any slower link on the way. So the window is
-//! its usual size plus what the path has lately delivered in one round trip. It grows by the usual
-//! size in each round trip until the path is full, and no more than that then waits in queues.
+//! its usual size plus twice what the path has lately delivered in one round trip. The second half
+//! keeps the path full while a host stalls, and otherwise waits in a queue. It is given up at the first
+//! loss, and no more then waits in queues than on a short path.
 
 use xroce_transport::{Counter, NEVER, Nanos, Qpn};
 
@@ -38,6 +39,7 @@ struct Totals {
     retired: u64,
     /// How often a requester has gone back, which retires packets that have not arrived.
     setbacks: u64,
+    resent: u64,
 }
 
 #[derive(Debug)]
@@ -48,6 +50,7 @@ struct Followed {
     at_round_start: Totals,
     /// The packets delivered in each of the latest round trips, the newest first.
     delivered: [u32; ROUNDS],
+    has_lost: bool,
 }
 
 impl Followed {
@@ -59,14 +62,17 @@ impl Followed {
     fn end_round(&mut self, now: Nanos, totals: Totals) -> u32 {
         let before = std::mem::replace(&mut self.at_round_start, totals);
         let elapsed = now - std::mem::replace(&mut self.round_start, now);
-        let packets = match totals.setbacks == before.setbacks {
-            true => totals.retired.saturating_sub(before.retired),
-            false => 0,
-        };
+        let packets = totals.retired.saturating_sub(before.retired);
         self.delivered.rotate_right(1);
         self.delivered[0] = (packets as f64 * self.path.round_trip as f64 / elapsed as f64) as u32;
+        // A requester that goes back sends its whole window at once, which would overflow a queue again.
+        if totals.setbacks != before.setbacks {
+            self.delivered = [0; ROUNDS];
+        }
         let on_the_path = self.delivered.into_iter().max().unwrap_or(0);
-        self.path.least.saturating_add(on_the_path).min(self.path.most).max(1)
+        self.has_lost |= totals.resent != before.resent;
+        let more = on_the_path.saturating_mul(if self.has_lost { 1 } else { 2 });
+        self.path.least.saturating_add(more).min(self.path.most).max(1)
     }
 }
 
@@ -97,6 +103,7 @@ impl Engine {
             round_start: 0,
             at_round_start: self.totals(qps).unwrap_or_default(),
             delivered: [0; ROUNDS],
+            has_lost: false,
         });
         self.long_paths.due = 0;
         Ok(())
@@ -121,15 +128,15 @@ impl Engine {
     /// `None` if the first QP has no window any more.
     fn totals(&self, qps: &[Qpn]) -> Option<Totals> {
         let slot = self.slots[usize::from(self.index(qps[0])?)].as_ref()?;
-        if let Some(window) = slot.window {
-            return Some(Totals {
-                retired: self.resources.windows[window.0].retired(),
-                setbacks: 0,
-            });
-        }
-        let counters = qps.iter().flat_map(|qpn| self.qp_counters(*qpn));
-        let setbacks = counters.flat_map(|counters| SETBACKS.map(|cause| counters[cause])).sum();
-        Some(Totals { retired: self.scheduler.retired(&slot.ticket)?, setbacks })
+        let sum = |names: &[Counter]| {
+            let counters = qps.iter().flat_map(|qpn| self.qp_counters(*qpn));
+            counters.flat_map(|counters| names.iter().map(|name| counters[*name])).sum()
+        };
+        let (retired, setbacks) = match slot.window {
+            Some(window) => (self.resources.windows[window.0].retired(), 0),
+            None => (self.scheduler.retired(&slot.ticket)?, sum(&SETBACKS)),
+        };
+        Some(Totals { retired, setbacks, resent: sum(&[Counter::TxRetransmitted]) })
     }
 
     /// Raises the exponent of a connected QP's ACK timeout, for a path that has grown longer.

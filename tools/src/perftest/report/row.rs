@@ -72,8 +72,15 @@ impl Row {
             false => Measure::bandwidth(settings, own, theirs)?,
         };
         let verified = own.verified.saturating_add(theirs.map_or(0, |theirs| theirs.verified));
-        let cpu_limited =
-            [Some(own), theirs].map(|end| end?.cpu_limited.filter(|_| !settings.test.latency));
+        // A UC or UD sender is always as fast as its CPU, which is no limit if less arrives.
+        let outruns = |sender: &Outcome, receiver: Option<&Outcome>| {
+            let rates = sender.sent.zip(receiver.and_then(|receiver| receiver.received));
+            !settings.is_reliable() && rates.is_some_and(|(sent, came)| came.rate < 0.9 * sent.rate)
+        };
+        let cpu_limited = [(Some(own), theirs), (theirs, Some(own))].map(|(end, other)| {
+            let limited = end?.cpu_limited.filter(|_| !settings.test.latency)?;
+            Some(limited && !outruns(end?, other))
+        });
         Some(Self {
             measure,
             client,
