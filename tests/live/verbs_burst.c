@@ -1,6 +1,8 @@
 // Makes many connections at once and ends them at once. Each end checks that it gets every event.
 //
-//   verbs_burst SERVER-ADDRESS COUNT serve|disconnect|exit|_exit|quick_exit|hang
+//   verbs_burst SERVER-ADDRESS COUNT serve|disconnect|exit|_exit|quick_exit|hang|abandon|outlast
+//
+// A client that abandons starts 4,000 more connections as it exits. Its server must be one that outlasts.
 
 #include "verbs_common.h"
 
@@ -59,7 +61,29 @@ static void serve(int count)
 	say("came and went", count);
 }
 
-static void connect_all(struct rdma_cm_id **ids, int count)
+// Accepts only the first requests. Each later one must be taken back.
+static void outlast(int count)
+{
+	struct ibv_cq *cq = new_cq();
+	struct rdma_conn_param reply = depths(1, 1);
+	int requested = 0, ended = 0, disconnected = 0;
+	start_listening();
+	say("may connect", count);
+	while (disconnected < count || ended < requested) {
+		struct rdma_cm_id *id;
+		enum rdma_cm_event_type type = next_event(server_events, &id);
+		if (type == RDMA_CM_EVENT_CONNECT_REQUEST && requested++ < count) {
+			add_small_qp(id, cq);
+			CHECK(!rdma_accept(id, &reply));
+		}
+		disconnected += type == RDMA_CM_EVENT_DISCONNECTED;
+		ended += type == RDMA_CM_EVENT_DISCONNECTED || type == RDMA_CM_EVENT_REJECTED;
+	}
+	CHECK(requested > count);
+	say("came and went", count);
+}
+
+static void start_connecting(struct rdma_cm_id **ids, int count)
 {
 	struct ibv_cq *cq = new_cq();
 	struct rdma_conn_param request = depths(1, 1);
@@ -75,9 +99,6 @@ static void connect_all(struct rdma_cm_id **ids, int count)
 		add_small_qp(expect(client_events, RDMA_CM_EVENT_ROUTE_RESOLVED), cq);
 	for (int nth = 0; nth < count; nth++)
 		CHECK(!rdma_connect(ids[nth], &request));
-	for (int nth = 0; nth < count; nth++)
-		expect(client_events, RDMA_CM_EVENT_ESTABLISHED);
-	say("established", count);
 }
 
 int main(int argument_count, char **arguments)
@@ -92,7 +113,16 @@ int main(int argument_count, char **arguments)
 		serve(count);
 		return 0;
 	}
-	connect_all(ids, count);
+	if (!strcmp(role, "outlast")) {
+		outlast(count);
+		return 0;
+	}
+	start_connecting(ids, count);
+	for (int nth = 0; nth < count; nth++)
+		expect(client_events, RDMA_CM_EVENT_ESTABLISHED);
+	say("established", count);
+	if (!strcmp(role, "abandon"))
+		start_connecting(ids, 4000);
 	if (!strcmp(role, "_exit"))
 		_exit(0);
 	if (!strcmp(role, "quick_exit"))

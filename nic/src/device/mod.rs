@@ -356,14 +356,15 @@ impl Device {
         self.next_watch = 0;
     }
 
-    /// Ends the connection manager's connections, and waits for as long as their peers keep answering.
+    /// Ends the connection manager's connections, and waits for as long as that gets further.
     #[doc(hidden)]
     pub fn hang_up(&mut self) {
         self.engine.cm().destroy_all();
         let mut fewest = usize::MAX;
         let mut end = 0;
         while self.engine.is_hanging_up() {
-            let left = self.engine.cm().disconnecting();
+            // A REJ has no answer, so only its leaving shows progress.
+            let left = self.engine.cm().disconnecting() + self.engine.cm().unsent();
             if left < fewest {
                 fewest = left;
                 end = self.now() + HANG_UP;

@@ -113,6 +113,8 @@ pub struct Connection {
     /// What it last said, which is said again when the peer repeats itself or is silent.
     said: Option<Body>,
     retries: u8,
+    /// One of its messages has left, so the peer may know of it.
+    has_spoken: bool,
     /// An MRA has added to those, as only one may.
     extended: bool,
     /// How many more refusals for want of a listener are answered by asking again.
@@ -280,6 +282,7 @@ impl ConnectionManager {
             patience: PATIENCE,
             said: None,
             retries: 0,
+            has_spoken: false,
             extended: false,
             insistence: 0,
             timer: NEVER,
@@ -320,6 +323,7 @@ impl ConnectionManager {
     fn advance(&mut self, id: CmId, state: State, body: Option<Body>) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         let was_waiting = connection.listener.filter(|_| connection.is_requested());
+        self.outbox.withdraw_request(connection.path.network().destination, id.0);
         self.disconnecting += usize::from(state == State::DisconnectSent);
         self.disconnecting -= usize::from(connection.state == State::DisconnectSent);
         (connection.state, connection.said, connection.retries) =
@@ -480,16 +484,22 @@ impl ConnectionManager {
         self.disconnecting
     }
 
+    /// How many messages have yet to leave.
+    pub fn unsent(&self) -> usize {
+        self.outbox.len()
+    }
+
     /// Whether any message has yet to leave.
     pub fn is_owing(&self) -> bool {
-        !self.outbox.is_empty()
+        self.unsent() > 0
     }
 
     /// Stops waiting for an answer.
     fn give_up(&mut self, id: CmId) {
         let Some(connection) = self.connections.get(&id) else { return };
         let is_ending = connection.state == State::DisconnectSent;
-        if !is_ending && !connection.is_datagram() {
+        let is_known = connection.has_spoken || connection.listener.is_some();
+        if is_known && !is_ending && !connection.is_datagram() {
             self.tell(id, Body::Reject(2, reason::TIMEOUT, Vec::new()));
         }
         self.advance(id, State::Closed, None);
@@ -538,10 +548,12 @@ impl ConnectionManager {
         }
         let next = self.outbox.pop(now);
         if let Some(id) = next.as_ref().map(|(_, message)| CmId(message.local))
-            && let Some(connection) = self.connections.get(&id).filter(|it| it.timer == NEVER)
+            && let Some(connection) = self.connections.get_mut(&id)
         {
+            connection.has_spoken = true;
             let Patience { of_requester, of_replier, .. } = connection.patience;
             match connection.state {
+                _ if connection.timer != NEVER => {}
                 State::ReplySent => self.set_timer(id, now + duration(of_replier)),
                 State::DisconnectSent if self.is_closing => self.set_timer(id, now + LAST_CALLS),
                 _ if connection.awaits_answer() => {

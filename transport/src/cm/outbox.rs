@@ -14,13 +14,33 @@ const WINDOW: usize = 64;
 /// A peer that has not answered by now is taken to have read the message, or to have lost it.
 const HOLD: Nanos = 20_000_000;
 
+/// A message's place in a peer's queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    /// A DREQ. It goes first, since a peer that misses it keeps its connection for ever.
+    Urgent(u64),
+    Ordinary(u64),
+}
+
 #[derive(Debug, Default)]
 struct Peer {
-    waiting: VecDeque<(Path, Message)>,
+    waiting: BTreeMap<Rank, (Path, Message)>,
+    /// The last of those for each of our connections.
+    newest: BTreeMap<u32, Rank>,
     /// The window's places that are taken: until when, and by which of our connections.
     held: VecDeque<(Nanos, u32)>,
     /// Its entry in `Outbox::turns`.
     turn: Nanos,
+}
+
+impl Peer {
+    fn take(&mut self, rank: Rank) -> Option<(Path, Message)> {
+        let (path, message) = self.waiting.remove(&rank)?;
+        if self.newest.get(&message.local) == Some(&rank) {
+            self.newest.remove(&message.local);
+        }
+        Some((path, message))
+    }
 }
 
 #[derive(Debug, Default)]
@@ -31,11 +51,13 @@ pub(super) struct Outbox {
     /// When each peer can next be sent to, or forgotten.
     turns: BTreeSet<(Nanos, [u8; 16])>,
     len: usize,
+    /// How many messages have ever been ranked.
+    serial: u64,
 }
 
 impl Outbox {
-    pub fn is_empty(&self) -> bool {
-        self.len == 0
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     /// When [`pop`](Self::pop) next has something to do.
@@ -58,11 +80,32 @@ impl Outbox {
         if matches!(message.body, Body::Ready | Body::Resolved(..)) {
             return self.push_answer(path, message);
         }
+        let destination = path.network().destination;
+        self.withdraw_request(destination, message.local);
         if self.len < MAX_IDS {
-            let address = path.network().destination.0;
             self.len += 1;
-            self.peers.entry(address).or_default().waiting.push_back((path, message));
-            self.schedule(address);
+            self.serial += 1;
+            let peer = self.peers.entry(destination.0).or_default();
+            // A DREQ must not pass its own connection's REP.
+            let is_urgent = matches!(message.body, Body::Disconnect(_))
+                && !peer.newest.contains_key(&message.local);
+            let rank =
+                if is_urgent { Rank::Urgent(self.serial) } else { Rank::Ordinary(self.serial) };
+            peer.newest.insert(message.local, rank);
+            peer.waiting.insert(rank, (path, message));
+            self.schedule(destination.0);
+        }
+    }
+
+    /// Drops the request of one of our connections, if that has yet to leave.
+    pub fn withdraw_request(&mut self, to: Gid, connection: u32) {
+        if let Some(peer) = self.peers.get_mut(&to.0)
+            && let Some(&rank) = peer.newest.get(&connection)
+            && let Some((_, Message { body: Body::Request(..), .. })) = peer.waiting.get(&rank)
+        {
+            peer.take(rank);
+            self.len -= 1;
+            self.schedule(to.0);
         }
     }
 
@@ -82,7 +125,7 @@ impl Outbox {
             let peer = self.peers.get_mut(&address)?;
             while peer.held.pop_front_if(|(until, _)| *until <= now).is_some() {}
             if peer.held.len() < WINDOW {
-                next = peer.waiting.pop_front();
+                next = peer.waiting.keys().next().copied().and_then(|first| peer.take(first));
                 peer.held.extend(next.as_ref().map(|(_, message)| (now + HOLD, message.local)));
             }
             self.schedule(address);

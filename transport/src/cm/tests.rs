@@ -327,3 +327,35 @@ fn a_silent_peer_holds_up_no_other() {
     let sent = Vec::from_iter(std::iter::from_fn(|| pair.ends[0].poll_transmit(0)));
     assert!(sent.len() < 100 && sent.iter().any(|(_, message)| message.local == last.0));
 }
+
+#[test]
+fn an_end_that_closes_disconnects_first_and_takes_back_only_the_requests_that_have_left() {
+    let mut pair = Pair::new(["10.0.0.1:50000", "10.0.0.2:9"]);
+    pair.ends[1].listen(Binding::new(PortSpace::Tcp, pair.addresses[1]), 4000).unwrap();
+    for _ in 0..100 {
+        pair.connect(PortSpace::Tcp);
+    }
+    pair.run_busy(&mut Default::default(), usize::MAX, |_, busy| busy[1].events[1] == 100);
+    for _ in 0..4000 {
+        pair.connect(PortSpace::Tcp);
+    }
+    let requested = pair.run(SECOND / 10)[1].len();
+    assert!((200..1000).contains(&requested), "{requested}");
+    pair.log.clear();
+    pair.ends[0].destroy_all();
+    let [_, events] = pair.run(SECOND / 2);
+    pair.log.retain(|name| *name != "DREP");
+    assert_eq!(pair.log, [vec!["DREQ"; 100], vec!["REJ"; requested]].concat());
+    let rejected = events.iter().filter(|(_, event)| matches!(event, Rejected(..))).count();
+    assert_eq!((rejected, events.len()), (requested, requested + 100));
+    assert!(pair.ends[0].connections.is_empty() && !pair.ends[0].is_owing());
+}
+
+#[test]
+fn a_disconnect_does_not_pass_its_own_reply() {
+    let mut pair = Pair::ipv4();
+    let [client, server] = pair.request(PortSpace::Tcp);
+    pair.ends[1].accept(server, offer(0x22, b"")).unwrap();
+    pair.ends[1].destroy_all();
+    assert_eq!(pair.run(0)[0], [(client, Replied), (client, Disconnected)]);
+}
