@@ -76,9 +76,13 @@ pub struct Program {
 
 impl Program {
     pub fn build(name: &str) -> Self {
+        Self::build_with(name, "-O1")
+    }
+
+    fn build_with(name: &str, flags: &str) -> Self {
         let folder = tempfile::tempdir_in("/var/tmp").unwrap();
         run(&format!(
-            "cd {}; chmod 755 .; cc -O1 -o program {}/tests/live/{name}.c -libverbs -lrdmacm",
+            "cd {}; chmod 755 .; cc {flags} -o program {}/tests/live/{name}.c -libverbs -lrdmacm",
             folder.path().display(),
             project().display()
         ))
@@ -307,6 +311,29 @@ fn a_peer_reaches_no_memory_but_the_registered_pages() {
 }
 
 #[test]
+fn a_peer_reaches_no_memory_that_address_sanitizer_has_freed() {
+    require!(root);
+    let lab = Lab::new();
+    for runtime in ["", "-static-libasan"] {
+        let program = Program::build_with("verbs_memory", &format!("-fsanitize=address {runtime}"));
+        let options = "env ASAN_OPTIONS=quarantine_size_mb=1:detect_leaks=0";
+        let command = format!("exec {options} {}", program.memory_command("10.0.0.1"));
+        lab.client.xroce(&command).finish().ok().says("sanitized passed");
+    }
+}
+
+#[test]
+fn a_debuggers_breakpoint_is_left_alone_and_named() {
+    require!(root);
+    let (lab, program) = (Lab::new(), Program::build_with("verbs_memory", "-O0"));
+    let debugger = Program::build_with("verbs_breakpoint", "-shared -fPIC -Wl,-z,initfirst");
+    let library = Path::new(XROCE).with_file_name("libxroce_verbs.so");
+    let preload = format!("env LD_PRELOAD={}:{}", library.display(), debugger.command(""));
+    let command = format!("{preload} {} unmapped", program.memory_command("10.0.0.1"));
+    lab.client.start(&command).finish().ok().says("has a breakpoint").says("unmapped passed");
+}
+
+#[test]
 fn connections_behave_as_in_linux() {
     require!(root);
     let (lab, program) = (Lab::new(), Program::build("verbs_connections"));
@@ -330,6 +357,16 @@ fn bursts_of_connects_and_disconnects_lose_no_event() {
         let client = format!("exec {}", program.command(&format!("10.0.0.2 10000 {ending}")));
         finish([lab.client.xroce(&client), server])[1].says("10000 came and went");
     }
+}
+
+#[test]
+fn an_exit_among_pending_connects_ends_every_connection_and_request() {
+    require!(root);
+    let (lab, program) = (Lab::new(), Program::build("verbs_burst"));
+    let command = |role: &str| format!("exec {}", program.command(&format!("10.0.0.2 100 {role}")));
+    let mut server = lab.server.xroce(&command("outlast"));
+    server.await_output("may connect");
+    finish([lab.client.xroce(&command("abandon")), server])[1].says("100 came and went");
 }
 
 #[test]

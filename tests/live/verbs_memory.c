@@ -11,13 +11,16 @@
 #include "verbs_common.h"
 
 #include <dlfcn.h>
+#include <limits.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -25,6 +28,12 @@ enum { SIZE = 1 << 20, HALF = SIZE / 2, MESSAGE = 10000 };
 // The bytes of what was registered, of what has come in its place, and of the peer's own buffer.
 enum { OLD = 0x11, NEW = 0x77, PEER = 0x55 };
 enum operation { WRITE_TO, READ_FROM, ADD_TO, RECEIVE_INTO, SEND_FROM, READ_INTO, OPERATIONS };
+
+#ifdef __SANITIZE_ADDRESS__
+static const int is_sanitized = 1;
+#else
+static const int is_sanitized = 0;
+#endif
 
 static const char *library;
 static struct ibv_mr *peer;
@@ -224,6 +233,28 @@ static void freed(void)
 	CHECK(!ibv_dereg_mr(mr));
 }
 
+// AddressSanitizer's allocator makes its own system calls. Its quarantine must be below 8 MiB.
+static void freed_under_sanitizer(void)
+{
+	char *block = malloc(8UL * SIZE);
+	struct ibv_mr *mr = filled_region(page_after(block));
+	free(block);
+	check_gone(mr, map_unseen(second_half(mr)));
+	CHECK(!ibv_dereg_mr(mr));
+
+	// A block takes no page of its neighbours' with it, whatever its size.
+	for (size_t size = MESSAGE; size < SIZE / 4; size += size / 8) {
+		char *blocks[] = {malloc(size), malloc(size), malloc(size)};
+		mr = register_memory(blocks[1], size);
+		free(blocks[0]);
+		free(blocks[2]);
+		check_alive(mr, 0);
+		check_alive(mr, size - MESSAGE);
+		CHECK(!ibv_dereg_mr(mr));
+		free(blocks[1]);
+	}
+}
+
 static void break_lowered(void)
 {
 	char *memory = page_after(sbrk(2L * SIZE));
@@ -292,6 +323,39 @@ static void protected(void)
 	CHECK(!ibv_dereg_mr(mr));
 }
 
+// These calls fail after they have done a part of their work.
+static void partly_failed(void)
+{
+	struct ibv_mr *mr = filled_region(map_at(NULL, 2UL * SIZE));
+	char *memory = mr->addr;
+	CHECK(!mprotect(memory, SIZE, PROT_NONE) && !munmap(memory + SIZE, SIZE));
+	CHECK(mprotect(memory, 2UL * SIZE, PROT_READ | PROT_WRITE) && errno == ENOMEM);
+	check_alive(mr, HALF);
+	CHECK(!ibv_dereg_mr(mr));
+
+	// A locked page stops the advice.
+	mr = filled_region(map_at(NULL, SIZE));
+	memory = mr->addr;
+	CHECK(!mlock(second_half(mr), 1) && madvise(memory, SIZE, MADV_DONTNEED) && errno == EINVAL);
+	CHECK(is_all(memory, HALF, 0) && is_all(second_half(mr), HALF, OLD));
+	expect_gone(WRITE_TO, part(mr, HALF - MESSAGE, MESSAGE));
+	CHECK(is_all(memory, HALF, 0));
+	check_alive(mr, HALF);
+	check_alive(mr, SIZE - MESSAGE);
+	CHECK(!ibv_dereg_mr(mr));
+
+	// A socket refuses to be mapped only once the kernel has cleared the place.
+	int refuser = socket(AF_UNIX, SOCK_DGRAM, 0);
+	mr = filled_region(map_at(NULL, SIZE));
+	CHECK(mmap(second_half(mr), HALF, PROT_READ, MAP_PRIVATE | MAP_FIXED, refuser, 0) == MAP_FAILED);
+	if (msync(second_half(mr), HALF, MS_ASYNC)) {
+		check_half_gone(mr, map_unseen(second_half(mr)));
+	} else {
+		check_alive(mr, HALF);
+		CHECK(!ibv_dereg_mr(mr));
+	}
+}
+
 // Each operation meets a page of its own, since xroce remembers a page that has faulted.
 static void check_faults(struct ibv_mr *mr)
 {
@@ -344,6 +408,7 @@ static void harmless(void)
 	char *memory = mr->addr;
 	int status;
 	CHECK(munmap(memory + 1, HALF) && errno == EINVAL);
+	CHECK(madvise(memory + 1, HALF, MADV_DONTNEED) && errno == EINVAL && is_all(memory, SIZE, OLD));
 	CHECK(mmap(memory, SIZE, PROT_READ, MAP_PRIVATE | MAP_FIXED, -1, 0) == MAP_FAILED && errno == EBADF);
 	CHECK(!munmap(memory + SIZE, SIZE) && mremap(memory, SIZE, 2UL * SIZE, 0) == memory);
 	CHECK(!madvise(memory, SIZE, MADV_WILLNEED) && !madvise(memory, SIZE, MADV_FREE));
@@ -382,6 +447,12 @@ static void own_handlers(void)
 
 	CHECK(signal(SIGSEGV, recover) == SIG_DFL);
 	CHECK(!sigaction(SIGBUS, &(struct sigaction){.sa_handler = recover}, NULL));
+	// Python's subprocess module resets its child's handlers like this.
+	// NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+	if (!vfork())
+		_exit(signal(SIGSEGV, SIG_DFL) != recover);
+	// NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+	CHECK(wait(&status) > 0 && !status);
 	if (!sigsetjmp(recovery, 1))
 		CHECK(*forbidden && !"a fault");
 	CHECK(!sigsetjmp(recovery, 1));
@@ -390,6 +461,134 @@ static void own_handlers(void)
 	truncate_and_check(MAP_SHARED);
 	CHECK(!pthread_sigmask(SIG_SETMASK, &before, NULL));
 	CHECK(signal(SIGSEGV, SIG_DFL) == recover && signal(SIGBUS, SIG_DFL) == recover);
+}
+
+// Calls one of libc's functions once a region's file has been cut, and then meets the cut.
+static void check_cut_after(const char *function, int number, sighandler_t handler)
+{
+	int file = memfd_create("region", 0);
+	struct ibv_mr *mr = filled_region(map_file(file, MAP_SHARED));
+	// Headers hide or deprecate most of them.
+	void *call = dlsym(RTLD_DEFAULT, function);
+	sigset_t before;
+	step = function;
+	check_alive(mr, 0);
+	CHECK(call && !ftruncate(file, HALF) && !sigprocmask(SIG_BLOCK, NULL, &before));
+	if (handler)
+		CHECK(((sighandler_t(*)(int, sighandler_t))call)(number, handler) == SIG_DFL);
+	else
+		CHECK(((int (*)(int))call)(number) != -1);
+	expect_gone(SEND_FROM, part(mr, HALF, MESSAGE));
+	CHECK(!sigprocmask(SIG_SETMASK, &before, NULL) && !ibv_dereg_mr(mr));
+}
+
+static volatile sig_atomic_t signals_caught;
+
+static void count_signal(int signal)
+{
+	signals_caught += signal == SIGBUS;
+}
+
+static void older_signal_functions(void)
+{
+	static const char *const setters[] = {"signal", "bsd_signal", "ssignal", "sigset", "sysv_signal", "__sysv_signal"};
+	for (size_t nth = 0; nth < COUNT(setters); nth++) {
+		signals_caught = 0;
+		check_cut_after(setters[nth], SIGBUS, count_signal);
+		CHECK(!signals_caught && !raise(SIGBUS) && signals_caught == 1);
+		CHECK(signal(SIGBUS, SIG_DFL) == (strstr(setters[nth], "sysv") ? SIG_DFL : count_signal));
+	}
+	check_cut_after("sigset", SIGBUS, SIG_HOLD);
+	check_cut_after("sighold", SIGBUS, NULL);
+	check_cut_after("sigblock", 1 << (SIGBUS - 1), NULL);
+	check_cut_after("sigsetmask", 1 << (SIGBUS - 1), NULL);
+	check_cut_after("sigignore", SIGBUS, NULL);
+	CHECK(signal(SIGBUS, SIG_DFL) == SIG_IGN);
+}
+
+static atomic_int is_suspended, is_finished;
+
+static void suspend(int signal)
+{
+	is_suspended = signal;
+	while (is_suspended)
+		poll(NULL, 0, 1);
+}
+
+static void *write_until_finished(void *region)
+{
+	struct ibv_mr *mr = region;
+	while (!is_finished) {
+		post(pair.client->qp, IBV_WR_RDMA_WRITE, part(mr, 0, HALF), part(mr, HALF, HALF));
+		CHECK(!next_status(pair.client->qp));
+	}
+	return NULL;
+}
+
+// A garbage collector stops a thread that may be in the middle of a copy, and changes other pages.
+static void world_stopped(void)
+{
+	char *memory = map_at(NULL, 2UL * SIZE);
+	struct ibv_mr *mr = register_memory(memory, 2UL * SIZE);
+	pthread_t writer;
+	CHECK(signal(SIGUSR1, suspend) != SIG_ERR && !pthread_create(&writer, NULL, write_until_finished, mr));
+	for (int round = 0; round < (is_xroce ? 100 : 2); round++) {
+		void *handle = dlopen("libc.so.6", RTLD_NOW);
+		char *segment = attach_segment(NULL, HALF);
+		CHECK(handle && !usleep(2000) && !pthread_kill(writer, SIGUSR1));
+		while (!is_suspended)
+			usleep(100);
+		CHECK(!mprotect(memory + SIZE, SIZE, PROT_READ) && !mprotect(memory + SIZE, SIZE, PROT_READ | PROT_WRITE));
+		CHECK(!dlclose(handle) && !shmdt(segment));
+		is_suspended = 0;
+	}
+	is_finished = 1;
+	CHECK(!pthread_join(writer, NULL) && !ibv_dereg_mr(mr));
+}
+
+// The least CPU time that some mappings take, in nanoseconds.
+static long mapping_cost(void)
+{
+	long least = LONG_MAX;
+	for (int round = 0; round < 20; round++) {
+		struct timespec start, end;
+		CHECK(!clock_gettime(CLOCK_THREAD_CPUTIME_ID, &start));
+		for (int nth = 0; nth < 20; nth++)
+			CHECK(!munmap(map_at(NULL, SIZE), SIZE));
+		CHECK(!clock_gettime(CLOCK_THREAD_CPUTIME_ID, &end));
+		long cost = (end.tv_sec - start.tv_sec) * 1000000000 + end.tv_nsec - start.tv_nsec;
+		least = cost < least ? cost : least;
+	}
+	return least;
+}
+
+// Regions overlap at random. A lost page is lost to each that has it, and their number slows no mapping.
+static void many_regions(void)
+{
+	enum { PAGES = 256, LONGEST = 16, MOST = 30000, CHECKED = 150 };
+	static struct ibv_mr *regions[MOST];
+	size_t page = getpagesize(), count = is_xroce ? MOST : CHECKED;
+	char *memory = map_at(NULL, (PAGES + LONGEST) * page);
+	unsigned seed = 1;
+	long cost = mapping_cost();
+	for (size_t nth = 0; nth < count; nth++) {
+		char *start = memory + rand_r(&seed) % PAGES * page;
+		regions[nth] = register_memory(start, (1 + rand_r(&seed) % LONGEST) * page);
+	}
+	CHECK(!is_xroce || mapping_cost() < 10 * cost);
+	for (size_t nth = CHECKED; nth < count; nth++)
+		CHECK(!ibv_dereg_mr(regions[nth]));
+	for (size_t nth = 0; nth < PAGES + LONGEST; nth += 3)
+		map_at(memory + nth * page, page);
+	for (size_t nth = 0; nth < CHECKED; nth++) {
+		struct ibv_mr *mr = regions[nth];
+		size_t offset = rand_r(&seed) % (mr->length / page) * page;
+		if (((char *)mr->addr + offset - memory) / page % 3)
+			CHECK(!operate(WRITE_TO, part(mr, offset, 8)));
+		else
+			expect_gone(WRITE_TO, part(mr, offset, 8));
+		CHECK(!ibv_dereg_mr(mr));
+	}
 }
 
 static void *replace_once_written(void *memory)
@@ -437,15 +636,20 @@ int main(int count, char **arguments)
 		{"remapped", remapped}, {"freed", freed}, {"break", break_lowered}, {"discarded", discarded},
 		{"detached", detached}, {"unloaded", unloaded}, {"protected", protected}, {"truncated", truncated},
 		{"own-instruction", by_own_instruction}, {"harmless", harmless}, {"handlers", own_handlers},
-		{"traffic", under_traffic}, {"ucx", beside_ucx}};
+		{"older-signals", older_signal_functions}, {"partly-failed", partly_failed}, {"stopped", world_stopped},
+		{"many", many_regions}, {"traffic", under_traffic}, {"ucx", beside_ucx}};
+	static const struct test_case sanitized[] = {{"sanitized", freed_under_sanitizer}, {"truncated", truncated}};
 	if (count > 2 && !strcmp(arguments[1], "hardened"))
 		run_hardened(arguments + 2);
-	CHECK(count > 2 && mallopt(M_TOP_PAD, 16 * SIZE));
+	CHECK(count > 2 && (is_sanitized || mallopt(M_TOP_PAD, 16 * SIZE)));
 	library = arguments[2];
 	set_up(arguments[1]);
 	start_listening();
 	peer = register_memory(map_at(NULL, SIZE), SIZE);
 	pair = connect_pair(depths(1, 1), depths(1, 1));
-	run_cases(cases, COUNT(cases), arguments + 3);
+	if (is_sanitized)
+		run_cases(sanitized, COUNT(sanitized), arguments + 3);
+	else
+		run_cases(cases, COUNT(cases), arguments + 3);
 	return 0;
 }

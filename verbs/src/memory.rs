@@ -8,7 +8,7 @@ use xroce_nic::{Access, Region};
 
 use crate::abi::*;
 use crate::nic::{Nic, with};
-use crate::pages::{Lease, page_size, ucx};
+use crate::pages::{Lease, page_size, sanitizers, ucx};
 use crate::sys::*;
 
 /// Flags from this one up are wishes, which a device may ignore.
@@ -107,6 +107,7 @@ extern "C" fn ibv_reg_mr_iova2(
 ) -> *mut ibv_mr {
     let place = (pd, addr, length);
     ucx::follow();
+    sanitizers::follow();
     pointer(check(place, flags).and_then(|()| {
         with(|nic| {
             let (raw, own) = nic.register(place, iova, flags, Lease::new(addr.addr(), length)?)?;

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_long};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-use super::ledger::Locked;
+use super::ledger::{self, Locked};
 use super::machine::system_call;
 use super::patch::current_break;
 use super::{GONE, UNREADABLE, UNWRITABLE, maps, overlap, page_size, pages_around};
@@ -50,7 +50,14 @@ fn note_new(locked: Option<Locked>, pages: &Range<usize>) {
 
 /// Marks the leased pages that have no mapping, after a change that was not seen.
 pub fn note_unmapped() {
-    let Some(locked) = Locked::if_leased(&[&(0..usize::MAX)]) else { return };
+    if ledger::is_in_use()
+        && let Some(locked) = Locked::take(&[])
+    {
+        mark_gaps(&locked);
+    }
+}
+
+fn mark_gaps(locked: &Locked) {
     let mut end = 0;
     let _ = maps::for_each(|mapping| {
         locked.mark(&(end..mapping.pages.start), GONE);
@@ -58,11 +65,25 @@ pub fn note_unmapped() {
     });
 }
 
+/// The state of a page that has these rights.
+fn state_with(is_readable: bool, is_writable: bool) -> u8 {
+    match (is_readable, is_writable) {
+        (_, true) => 0,
+        (true, false) => UNWRITABLE,
+        (false, false) => UNREADABLE | UNWRITABLE,
+    }
+}
+
 impl Call {
     #[inline]
     fn run(&self) -> Outcome {
         // SAFETY: the caller of `make` vouches for it.
         unsafe { system_call(self.number, &self.arguments) }
+    }
+
+    /// Runs a call that clears a place for a mapping, and may fail after that.
+    fn run_replacing(&self, locked: Option<&Locked>) -> Outcome {
+        self.run().inspect_err(|_| locked.into_iter().for_each(mark_gaps))
     }
 
     /// The pages that its first two arguments name.
@@ -77,7 +98,7 @@ impl Call {
     fn map(&self) -> Outcome {
         let replaced = if self.has_flag(3, libc::MAP_FIXED) { self.pages() } else { NOTHING };
         let locked = Locked::if_leased(&[&replaced]);
-        let start = self.run()?;
+        let start = self.run_replacing(locked.as_ref())?;
         note_new(locked, &pages_around(start, self.arguments[1]));
         Ok(start)
     }
@@ -97,7 +118,7 @@ impl Call {
         let replaced = if is_fixed { pages_around(wanted, new_len) } else { NOTHING };
         let old = self.pages();
         let locked = Locked::if_leased(&[&old, &replaced]);
-        let start = self.run()?;
+        let start = self.run_replacing(locked.as_ref().filter(|_| is_fixed))?;
         let new = pages_around(start, new_len);
         let kept = if start == old.start { old.len().min(new.len()) } else { 0 };
         if let Some(locked) = &locked {
@@ -108,17 +129,20 @@ impl Call {
     }
 
     fn protect(&self) -> Outcome {
-        let locked = Locked::if_leased(&[&self.pages()]);
-        let result = self.run()?;
-        let state = match (self.has_flag(2, libc::PROT_READ), self.has_flag(2, libc::PROT_WRITE)) {
-            (_, true) => 0,
-            (true, false) => UNWRITABLE,
-            (false, false) => UNREADABLE | UNWRITABLE,
-        };
-        if let Some(locked) = locked {
-            locked.mark(&self.pages(), state);
+        let pages = self.pages();
+        let Some(locked) = Locked::if_leased(&[&pages]) else { return self.run() };
+        let outcome = self.run();
+        if outcome.is_ok() {
+            let has = |right| self.has_flag(2, right);
+            locked.mark(&pages, state_with(has(libc::PROT_READ), has(libc::PROT_WRITE)));
+        } else {
+            // It has changed the mappings before the gap or the mapping that has stopped it.
+            let _ = maps::for_each(|mapping| {
+                let state = state_with(mapping.is_readable, mapping.is_writable);
+                locked.mark(&overlap(&mapping.pages, &pages), state);
+            });
         }
-        Ok(result)
+        outcome
     }
 
     fn advise(&self) -> Outcome {
@@ -135,15 +159,31 @@ impl Call {
         }
         let outcome = self.run();
         // A range with a gap is an error, but the advice has been taken for the rest of it.
-        if matches!(outcome, Ok(_) | Err(libc::ENOMEM)) {
-            let mark_private = |mapping: maps::Mapping| {
-                if !mapping.is_shared {
-                    locked.mark(&overlap(&mapping.pages, &pages), GONE);
-                }
-            };
-            if !spares_shared || maps::for_each(mark_private).is_err() {
-                locked.mark(&pages, GONE);
+        let is_taken = matches!(outcome, Ok(_) | Err(libc::ENOMEM));
+        let is_malformed = self.arguments[0] != pages.start || pages.len() < self.arguments[1];
+        if is_malformed {
+            return outcome;
+        }
+        // Any other error comes from one mapping, after those before it have taken the advice.
+        // Giving it again to each finds that one, and discards nothing more.
+        let takes = |piece: &Range<usize>| {
+            let arguments = [piece.start, piece.len(), self.arguments[2], 0, 0, 0];
+            Call { number: self.number, arguments }.run().is_ok()
+        };
+        let mut has_stopped = false;
+        let mark_discarded = |mapping: maps::Mapping| {
+            let piece = overlap(&mapping.pages, &pages);
+            if piece.is_empty() || has_stopped {
+                return;
             }
+            has_stopped = !is_taken && !takes(&piece);
+            let is_spared = spares_shared && mapping.is_shared;
+            if !has_stopped && !is_spared {
+                locked.mark(&piece, GONE);
+            }
+        };
+        if (is_taken && !spares_shared) || maps::for_each(mark_discarded).is_err() {
+            locked.mark(&pages, GONE);
         }
         outcome
     }
@@ -177,7 +217,7 @@ impl Call {
         let replaces = self.has_flag(2, libc::SHM_REMAP);
         let locked =
             Locked::if_leased(&[&if replaces { pages_around(wanted, len) } else { NOTHING }]);
-        let start = self.run()?;
+        let start = self.run_replacing(locked.as_ref())?;
         note_new(locked, &pages_around(start, len));
         Ok(start)
     }
@@ -186,7 +226,9 @@ impl Call {
     /// as far from its address as they are into that file.
     fn detach(&self) -> Outcome {
         let start = self.arguments[0];
-        let Some(locked) = Locked::if_leased(&[&(start..usize::MAX)]) else { return self.run() };
+        if !ledger::is_in_use() {
+            return self.run();
+        }
         let mut segment = None;
         let mut pieces = NOTHING;
         let _ = maps::for_each(|mapping| {
@@ -197,6 +239,7 @@ impl Call {
                 pieces = start..mapping.pages.end;
             }
         });
+        let Some(locked) = Locked::if_leased(&[&pieces]) else { return self.run() };
         let result = self.run()?;
         locked.mark(&pieces, GONE);
         Ok(result)

@@ -1,64 +1,23 @@
 //! Catches a copy that meets a page which has gone without a call, as when a file is truncated.
 //!
-//! Any other fault goes to the program's own handler. `sigaction` keeps ours in front of that, and
+//! Any other fault goes to the program's own handler. `signals` keeps ours in front of that, and
 //! shows the program only its own.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::{MaybeUninit, transmute};
 use std::ptr::{null, null_mut};
-use std::sync::Once;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicUsize};
 
-use libc::{SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV, sighandler_t, siginfo_t, sigset_t};
+use libc::{SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV, siginfo_t};
 
 use super::machine::set_signal_mask;
+use super::signals::original_sigaction;
 use super::stand_in;
 
-/// One of libc's functions that this file replaces.
-struct Original {
-    name: &'static CStr,
-    address: AtomicPtr<c_void>,
-}
-
-impl Original {
-    const fn new(name: &'static CStr) -> Self {
-        Self { name, address: AtomicPtr::new(null_mut()) }
-    }
-
-    fn get(&self) -> *mut c_void {
-        if self.address.load(Relaxed).is_null() {
-            // SAFETY: the name is a C string.
-            self.address
-                .store(unsafe { libc::dlsym(libc::RTLD_NEXT, self.name.as_ptr()) }, Relaxed);
-        }
-        self.address.load(Relaxed)
-    }
-}
-
-static SIGACTION: Original = Original::new(c"sigaction");
-static SIGNAL: Original = Original::new(c"signal");
-static SIGPROCMASK: Original = Original::new(c"sigprocmask");
-static PTHREAD_SIGMASK: Original = Original::new(c"pthread_sigmask");
-
-type SetAction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
-type SetHandler = unsafe extern "C" fn(c_int, sighandler_t) -> sighandler_t;
-type SetMask = unsafe extern "C-unwind" fn(c_int, *const sigset_t, *mut sigset_t) -> c_int;
 /// A handler that takes only the signal ignores the rest. It may throw, or end its thread.
 type Handler = unsafe extern "C-unwind" fn(c_int, *mut siginfo_t, *mut c_void);
-
-/// Looks them up early, since that is not safe in a signal handler.
-pub fn find_originals() {
-    for original in [&SIGACTION, &SIGNAL, &SIGPROCMASK, &PTHREAD_SIGMASK] {
-        original.get();
-    }
-}
-
-fn original_sigaction() -> SetAction {
-    // SAFETY: libc has that function, with that type.
-    unsafe { transmute::<*mut c_void, SetAction>(SIGACTION.get()) }
-}
 
 /// What the program has asked for on a signal. The kernel keeps its mask.
 struct Wish {
@@ -68,14 +27,22 @@ struct Wish {
 
 static WISHES: [Wish; 2] =
     [const { Wish { handler: AtomicUsize::new(SIG_DFL), flags: AtomicI32::new(0) } }; 2];
-static INSTALLED: Once = Once::new();
+/// The process that has installed our handler, or 0.
+static INSTALLER: AtomicU32 = AtomicU32::new(0);
 
 fn wish(signal: c_int) -> &'static Wish {
     &WISHES[usize::from(signal == SIGBUS)]
 }
 
-fn is_ours(signal: c_int) -> bool {
-    matches!(signal, SIGSEGV | SIGBUS) && INSTALLED.is_completed()
+/// Whether our handler may be in front of the program's for this signal.
+pub fn is_ours(signal: c_int) -> bool {
+    matches!(signal, SIGSEGV | SIGBUS) && INSTALLER.load(SeqCst) != 0
+}
+
+/// A child has handlers of its own, but after `vfork` it shares [`WISHES`] with its parent. It needs
+/// our handler only once it registers memory itself.
+fn is_installer() -> bool {
+    INSTALLER.load(SeqCst) == std::process::id()
 }
 
 /// Installs our handler in front of the program's `action`, with the same stack and mask.
@@ -106,51 +73,23 @@ pub fn install() {
             front(signal, &action);
         }
     }
-    INSTALLED.call_once(|| ());
+    INSTALLER.store(std::process::id(), SeqCst);
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn sigaction(
-    signal: c_int,
-    new: *const libc::sigaction,
-    old: *mut libc::sigaction,
-) -> c_int {
-    if !is_ours(signal) {
-        // SAFETY: the program vouches for its call.
-        return unsafe { original_sigaction()(signal, new, old) };
-    }
+/// Sets the program's action for one of our signals, if there is a new one. Returns its old one.
+pub fn exchange(signal: c_int, new: Option<&libc::sigaction>) -> libc::sigaction {
     let mut before = kernels_action(signal);
     if before.sa_sigaction == at_fault as Handler as usize {
         before.sa_sigaction = wish(signal).handler.load(SeqCst);
         before.sa_flags = wish(signal).flags.load(SeqCst);
     }
-    // SAFETY: each is the program's struct, or null.
-    unsafe {
-        if let Some(new) = new.as_ref() {
-            front(signal, new);
-        }
-        if !old.is_null() {
-            old.write(before);
-        }
+    match new {
+        Some(new) if is_installer() => front(signal, new),
+        // SAFETY: it is the action that the program has asked for.
+        Some(new) => _ = unsafe { original_sigaction()(signal, new, null_mut()) },
+        None => {}
     }
-    0
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn signal(signal: c_int, handler: sighandler_t) -> sighandler_t {
-    // SAFETY: the program vouches for its call, libc has that function with that type, and zeros
-    // are a valid action.
-    unsafe {
-        if !is_ours(signal) {
-            return transmute::<*mut c_void, SetHandler>(SIGNAL.get())(signal, handler);
-        }
-        let mut new = MaybeUninit::<libc::sigaction>::zeroed().assume_init();
-        let mut old = new;
-        new.sa_sigaction = handler;
-        new.sa_flags = libc::SA_RESTART;
-        sigaction(signal, &new, &mut old);
-        old.sa_sigaction
-    }
+    before
 }
 
 /// Rises whenever some thread blocks the signals of a fault.
@@ -166,42 +105,9 @@ pub fn unblock() {
     }
 }
 
-/// # Safety
-/// As for `sigprocmask`, whose type `original` must have.
-unsafe fn set_mask(
-    original: &Original,
-    how: c_int,
-    new: *const sigset_t,
-    old: *mut sigset_t,
-) -> c_int {
-    // SAFETY: the caller vouches for all of it.
-    unsafe {
-        let has = |signal| !new.is_null() && libc::sigismember(new, signal) == 1;
-        if how != libc::SIG_UNBLOCK && (has(SIGSEGV) || has(SIGBUS)) {
-            BLOCKINGS.fetch_add(1, Relaxed);
-        }
-        transmute::<*mut c_void, SetMask>(original.get())(how, new, old)
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn sigprocmask(
-    how: c_int,
-    new: *const sigset_t,
-    old: *mut sigset_t,
-) -> c_int {
-    // SAFETY: the program vouches for its call.
-    unsafe { set_mask(&SIGPROCMASK, how, new, old) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn pthread_sigmask(
-    how: c_int,
-    new: *const sigset_t,
-    old: *mut sigset_t,
-) -> c_int {
-    // SAFETY: the program vouches for its call.
-    unsafe { set_mask(&PTHREAD_SIGMASK, how, new, old) }
+/// Notes that a thread is blocking a signal of a fault.
+pub fn note_blocking() {
+    BLOCKINGS.fetch_add(1, Relaxed);
 }
 
 unsafe extern "C-unwind" fn at_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
@@ -214,7 +120,9 @@ unsafe extern "C-unwind" fn at_fault(signal: c_int, info: *mut siginfo_t, contex
     let wish = wish(signal);
     let handler = match wish.flags.load(SeqCst) & libc::SA_RESETHAND {
         0 => wish.handler.load(SeqCst),
-        _ => wish.handler.swap(SIG_DFL, SeqCst),
+        _ if is_installer() => wish.handler.swap(SIG_DFL, SeqCst),
+        // SAFETY: zeros are the default action.
+        _ => exchange(signal, Some(&unsafe { MaybeUninit::zeroed().assume_init() })).sa_sigaction,
     };
     match handler {
         SIG_IGN if address.is_none() => {}

@@ -1,104 +1,129 @@
-//! The list of all leases, and the lock that keeps copies apart from changes to their pages.
+//! The index of all leases, and the claims that keep a copy apart from changes to its pages.
 //!
 //! `free` comes here while it has the heap's lock. So nothing may allocate or free under ours.
+//!
+//! A signal may stop a thread in the middle of a copy for any time. So a call waits only for a copy
+//! that has the same pages, and holds nothing meanwhile.
 
 use std::cell::UnsafeCell;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::lock::{PROCESS, SpinLock};
-use super::machine::set_signal_mask;
-use super::{Lease, overlap};
+use super::Lease;
+use super::lock::{Claim, Held, PROCESS, SpinLock, spin_until, wait_until};
+use super::tree::{Node, Tree};
 use crate::abi::{Fault, Result};
 
-/// Held for each copy, for each call that affects a lease, and to add a lease.
-pub static PAGES: SpinLock = SpinLock::new();
+/// The bytes that are being copied. The device's lock allows one copy at a time.
+pub static COPY: Claim = Claim::new();
+/// Held for each call that affects a lease, and to add a lease.
+static CALL: SpinLock = SpinLock::new();
+/// The pages of that call. Only `mremap` has two ranges.
+static CHANGES: [Claim; 2] = [const { Claim::new() }; 2];
 
-/// A lease, with a copy of its range so that a search reads only one array.
-#[derive(Clone)]
-struct Entry {
-    pages: Range<usize>,
-    lease: *const Lease,
-}
-
-/// It has a lock of its own, so that calls about other memory neither wait for a copy nor delay one.
-struct List {
+/// It has a lock of its own, so that calls about other memory wait for no call about a region.
+struct Index {
     lock: SpinLock,
-    entries: UnsafeCell<Vec<Entry>>,
+    leases: UnsafeCell<Tree>,
 }
 
-// SAFETY: only the lock's holder reaches the entries, and a lease takes its own out before it goes.
-unsafe impl Sync for List {}
+// SAFETY: only the lock's holder reaches the tree, and a lease takes its node out before it goes.
+unsafe impl Sync for Index {}
 
-static LIST: List = List { lock: SpinLock::new(), entries: UnsafeCell::new(Vec::new()) };
+static INDEX: Index = Index { lock: SpinLock::new(), leases: UnsafeCell::new(Tree::EMPTY) };
 
-/// Runs `body` on the list, unless there has never been a lease. Signals wait meanwhile, since a
-/// handler may need the list too, or stop this thread for a garbage collector that does.
-fn with_list<T>(body: impl FnOnce(&mut Vec<Entry>) -> T) -> Option<T> {
-    if PROCESS.load(Relaxed) == 0 {
+/// Whether this process has ever had a lease.
+pub fn is_in_use() -> bool {
+    PROCESS.load(Relaxed) != 0
+}
+
+fn with_index<T>(body: impl FnOnce(&mut Tree) -> T) -> Option<T> {
+    if !is_in_use() {
         return None;
     }
-    let mask = set_signal_mask(libc::SIG_BLOCK, u64::MAX);
-    let result = LIST.lock.acquire().then(|| {
-        // SAFETY: this thread has the lock, and runs nothing else meanwhile.
-        let result = body(unsafe { &mut *LIST.entries.get() });
-        LIST.lock.release();
-        result
-    });
-    set_signal_mask(libc::SIG_SETMASK, mask);
-    result
+    let _held = INDEX.lock.acquire()?;
+    // SAFETY: this thread has the lock, and runs nothing else meanwhile.
+    Some(body(unsafe { &mut *INDEX.leases.get() }))
 }
 
 /// Starts afresh in a forked child, which has none of its parent's regions or other threads.
 pub fn forget() {
     PROCESS.store(0, Relaxed);
-    // SAFETY: a child has one thread. The old list may be half changed, so it is not dropped.
-    unsafe { LIST.entries.get().write(Vec::new()) };
-    LIST.lock.release();
-    PAGES.release();
+    // SAFETY: a child has one thread. The old tree may be half changed, so it is not dropped.
+    unsafe { INDEX.leases.get().write(Tree::EMPTY) };
+    INDEX.lock.release();
+    CALL.release();
+    COPY.release();
+    CHANGES.iter().for_each(Claim::release);
 }
 
 pub fn add(lease: &Lease) -> Result {
     PROCESS.store(std::process::id(), Relaxed);
-    let entry = Entry { pages: lease.pages.clone(), lease };
-    // A larger list is allocated, and the old one is freed, without the locks.
-    let mut spare = Vec::new();
-    loop {
-        let push = |entries: &mut Vec<Entry>| {
-            if spare.capacity() > entries.capacity() {
-                spare.append(entries);
-                std::mem::swap(entries, &mut spare);
-            }
-            if entries.len() == entries.capacity() {
-                return Some(2 * entries.len() + 1);
-            }
-            entries.push(entry.clone());
-            None
-        };
-        let lacking = Locked::take().and_then(|_locked| with_list(push)).ok_or(Fault(libc::EIO))?;
-        let Some(capacity) = lacking else { return Ok(()) };
-        spare = Vec::with_capacity(capacity);
-    }
+    let node = Node::new(lease);
+    let _locked = Locked::take(&[]).ok_or(Fault(libc::EIO))?;
+    with_index(|leases| leases.insert(node)).ok_or(Fault(libc::EIO))
 }
 
 pub fn remove(lease: &Lease) {
-    with_list(|entries| {
-        if let Some(index) = entries.iter().rposition(|it| std::ptr::eq(it.lease, lease)) {
-            entries.swap_remove(index);
-        }
+    drop(with_index(|leases| leases.remove(lease)));
+}
+
+/// Gives the pages in `range` a new state, in every lease that has them.
+pub fn mark(range: &Range<usize>, state: u8) {
+    if range.is_empty() {
+        return;
+    }
+    with_index(|leases| {
+        leases.search(range, &mut |lease| {
+            // SAFETY: a lease takes its node out before it goes.
+            unsafe { &*lease }.mark(range, state);
+            ControlFlow::Continue(())
+        })
     });
 }
 
-/// [`PAGES`], held: the engine touches no registered memory meanwhile.
+fn is_leased(range: &Range<usize>) -> bool {
+    let find = |leases: &mut Tree| leases.search(range, &mut |_| ControlFlow::Break(())).is_break();
+    !range.is_empty() && with_index(find) == Some(true)
+}
+
+/// Makes [`COPY`], once no call is changing those addresses. It fails as [`wait_until`] does.
+#[inline]
+pub fn claim_for_copy(addresses: &Range<usize>) -> bool {
+    let is_free = || !CHANGES.iter().any(|change| change.touches(addresses));
+    loop {
+        COPY.make(addresses);
+        if is_free() {
+            return true;
+        }
+        COPY.release();
+        if !wait_until(is_free) {
+            return false;
+        }
+    }
+}
+
+/// While it lasts, no lease is added, and the engine touches none of the pages that it was taken for.
 pub struct Locked {
-    /// This is a signal handler, and the code that it has interrupted has the lock.
-    is_nested: bool,
+    _call: Held,
 }
 
 impl Locked {
-    pub fn take() -> Option<Self> {
-        let is_nested = PAGES.is_held_here();
-        (is_nested || PAGES.acquire()).then(|| Self { is_nested })
+    /// Takes the lock for up to two ranges.
+    pub fn take(ranges: &[&Range<usize>]) -> Option<Self> {
+        // A signal handler cannot wait for the copy that it has interrupted.
+        let is_free = || COPY.is_made_here() || !ranges.iter().any(|range| COPY.touches(range));
+        loop {
+            let locked = Self { _call: CALL.acquire()? };
+            for (change, range) in CHANGES.iter().zip(ranges) {
+                change.make(range);
+            }
+            if spin_until(is_free) {
+                return Some(locked);
+            }
+            drop(locked);
+            wait_until(is_free).then_some(())?;
+        }
     }
 
     /// Takes the lock if a lease has any of these pages.
@@ -106,31 +131,17 @@ impl Locked {
     /// Pages that a call gives up may be marked only if the lock was taken before the call. Without
     /// it, another thread may already have mapped and registered them anew.
     pub fn if_leased(ranges: &[&Range<usize>]) -> Option<Self> {
-        let is_leased = |range: &Range<usize>| {
-            let is_touched = |entry: &Entry| !overlap(&entry.pages, range).is_empty();
-            !range.is_empty() && with_list(|entries| entries.iter().any(is_touched)) == Some(true)
-        };
-        ranges.iter().any(|range| is_leased(range)).then(Self::take).flatten()
+        ranges.iter().any(|range| is_leased(range)).then(|| Self::take(ranges)).flatten()
     }
 
-    /// Gives the pages in `range` a new state, in every lease that has them.
+    /// As [`mark`].
     pub fn mark(&self, range: &Range<usize>, state: u8) {
-        if range.is_empty() {
-            return;
-        }
-        with_list(|entries| {
-            for entry in entries.iter().filter(|entry| !overlap(&entry.pages, range).is_empty()) {
-                // SAFETY: a lease takes its entry out before it goes.
-                unsafe { &*entry.lease }.mark(range, state);
-            }
-        });
+        mark(range, state);
     }
 }
 
 impl Drop for Locked {
     fn drop(&mut self) {
-        if !self.is_nested {
-            PAGES.release();
-        }
+        CHANGES.iter().for_each(Claim::release);
     }
 }

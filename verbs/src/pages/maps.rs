@@ -7,6 +7,8 @@ use super::machine::system_call;
 /// A line of `/proc/self/maps`.
 pub struct Mapping {
     pub pages: Range<usize>,
+    pub is_readable: bool,
+    pub is_writable: bool,
     pub is_shared: bool,
     /// Where in its file it starts.
     pub offset: usize,
@@ -18,9 +20,12 @@ impl Mapping {
         let mut fields = line.split(|byte| *byte == b' ').map(|field| str::from_utf8(field).ok());
         let hex = |text| usize::from_str_radix(text, 16).ok();
         let (start, end) = fields.next()??.split_once('-')?;
+        let rights = fields.next()??;
         Some(Self {
             pages: hex(start)?..hex(end)?,
-            is_shared: fields.next()??.ends_with('s'),
+            is_readable: rights.contains('r'),
+            is_writable: rights.contains('w'),
+            is_shared: rights.ends_with('s'),
             offset: hex(fields.next()??)?,
             inode: fields.nth(1)??.parse().ok()?,
         })

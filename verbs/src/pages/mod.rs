@@ -7,7 +7,8 @@
 //! - `calls` sees each system call that changes a mapping, before the kernel does.
 //! - `patch` makes libc go through `calls`, also from inside `free`.
 //! - `faults` catches what no call announces, such as a file that another process truncates.
-//! - `ledger` lists the leases, and has the lock that keeps those calls apart from copies.
+//! - `signals` keeps its handler in front of the program's.
+//! - `ledger` lists the leases, and keeps those calls apart from copies.
 
 mod calls;
 mod faults;
@@ -16,7 +17,10 @@ mod lock;
 mod machine;
 mod maps;
 mod patch;
+pub mod sanitizers;
+mod signals;
 mod stand_in;
+mod tree;
 pub mod ucx;
 
 use std::ops::Range;
@@ -28,14 +32,14 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8};
 use xroce_nic::Lender;
 
 use crate::abi::{Fault, Result, tell};
-use ledger::PAGES;
+use ledger::COPY;
 
 /// The page is no longer the one that was registered. This is final.
 const GONE: u8 = 1;
 const UNREADABLE: u8 = 2;
 const UNWRITABLE: u8 = 4;
 
-/// The lease whose memory the holder of [`PAGES`] is copying, if it is.
+/// The lease whose memory the maker of [`COPY`] is copying, if it is.
 static IN_COPY: AtomicPtr<Lease> = AtomicPtr::new(null_mut());
 
 /// Starts afresh in a forked child.
@@ -73,12 +77,7 @@ pub struct Lease {
 impl Lease {
     /// Starts to follow the pages of `len` bytes at `start`. The caller has the device's lock.
     pub fn new(start: usize, len: usize) -> Result<Arc<Self>> {
-        if !patch::is_complete() {
-            tell(
-                "this process may not change libc's code, so xroce cannot see it unmap memory: \
-                 allow that in its security policy, or deregister memory before freeing it",
-            );
-        }
+        patch::shortcoming().into_iter().for_each(tell);
         faults::install();
         let pages = pages_around(start, len);
         let page_shift = page_size().trailing_zeros();
@@ -126,7 +125,7 @@ impl Drop for Lease {
 impl Lender for Lease {
     fn begin(&self, addresses: Range<usize>, writes: bool) -> bool {
         faults::unblock();
-        if !PAGES.acquire() {
+        if !ledger::claim_for_copy(&addresses) {
             return false;
         }
         IN_COPY.store(std::ptr::from_ref(self).cast_mut(), Relaxed);
@@ -140,7 +139,7 @@ impl Lender for Lease {
     fn end(&self) -> bool {
         let has_faulted = stand_in::clean_up();
         IN_COPY.store(null_mut(), Relaxed);
-        PAGES.release();
+        COPY.release();
         !has_faulted
     }
 }

@@ -4,16 +4,19 @@
 //! first instructions become a jump. MPI libraries later patch the same functions for their
 //! registration caches. They then call `syscall`, which is why that is patched too.
 
-use std::ffi::{CStr, c_int, c_long, c_void};
-use std::fs::OpenOptions;
+use std::ffi::{CStr, OsStr, c_int, c_long, c_void};
+use std::fs::{File, OpenOptions};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
-use super::machine::{FIRST_GLIBC, as_libc, jump_to, system_call};
-use super::{calls, faults, pages_around};
+use super::machine::{BREAKPOINT, FIRST_GLIBC, as_libc, jump_to, system_call};
+use super::{calls, pages_around, signals};
 
 static IS_COMPLETE: AtomicBool = AtomicBool::new(false);
+static HAS_MET_BREAKPOINT: AtomicBool = AtomicBool::new(false);
 static LIBC_BRK: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
 /// The library is linked to be initialised first, so no other thread can be inside those functions.
@@ -21,9 +24,18 @@ static LIBC_BRK: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = install;
 
-/// Whether every function has been patched.
-pub fn is_complete() -> bool {
-    IS_COMPLETE.load(Ordering::Relaxed)
+/// What to tell the user, unless every function has been patched.
+pub fn shortcoming() -> Option<&'static str> {
+    if HAS_MET_BREAKPOINT.load(Ordering::Relaxed) {
+        return Some(
+            "a debugger has a breakpoint in libc's munmap or its like, so xroce cannot see those calls: \
+             set it once the program has started, or deregister memory before freeing it",
+        );
+    }
+    (!IS_COMPLETE.load(Ordering::Relaxed)).then_some(
+        "this process may not change libc's code, so xroce cannot see it unmap memory: \
+         allow that in its security policy, or deregister memory before freeing it",
+    )
 }
 
 /// Whether another library has since patched `brk`.
@@ -55,7 +67,7 @@ extern "C" fn install() {
         redirect(c"syscall", FIRST_GLIBC, syscall as _),
     ];
     IS_COMPLETE.store(patched.iter().all(Option::is_some), Ordering::Relaxed);
-    faults::find_originals();
+    signals::find_originals();
 }
 
 const REMAP_GLIBC: &CStr = if cfg!(target_arch = "x86_64") { c"GLIBC_2.3.3" } else { FIRST_GLIBC };
@@ -69,6 +81,12 @@ fn redirect(name: &CStr, version: &CStr, target: *const ()) -> Option<*mut c_voi
         return None;
     }
     let code = jump_to(target.expose_provenance());
+    // The debugger would later put the byte that it has saved into the middle of the jump.
+    // SAFETY: the function is at least that long.
+    if has_breakpoint(unsafe { std::slice::from_raw_parts(function.cast(), code.len()) }) {
+        HAS_MET_BREAKPOINT.store(true, Ordering::Relaxed);
+        return None;
+    }
     let pages = pages_around(function.addr(), code.len());
     let protect = |rights: c_int| {
         // SAFETY: the pages stay readable and executable.
@@ -89,6 +107,28 @@ fn redirect(name: &CStr, version: &CStr, target: *const ()) -> Option<*mut c_voi
         __clear_cache(function, function.wrapping_byte_add(code.len()));
     }
     Some(function)
+}
+
+/// An operand may look like a breakpoint, but then libc's file has it too.
+fn has_breakpoint(code: &[u8]) -> bool {
+    code.chunks(BREAKPOINT.len()).any(|bytes| bytes == BREAKPOINT)
+        && as_in_file(code).is_some_and(|original| original != code)
+}
+
+/// What libc's file has for some of its code, which is loaded as far from libc's start as it is
+/// into the file.
+fn as_in_file(code: &[u8]) -> Option<Vec<u8>> {
+    let mut library = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: if it succeeds it has filled that in, with a C string for the path.
+    let (path, base) = unsafe {
+        (libc::dladdr(code.as_ptr().cast(), library.as_mut_ptr()) != 0).then_some(())?;
+        let library = library.assume_init();
+        (CStr::from_ptr(library.dli_fname), library.dli_fbase)
+    };
+    let file = File::open(OsStr::from_bytes(path.to_bytes())).ok()?;
+    let mut original = vec![0; code.len()];
+    file.read_exact_at(&mut original, (code.as_ptr().addr() - base.addr()) as u64).ok()?;
+    Some(original)
 }
 
 unsafe extern "C" {

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicUsize, compiler_fence};
 
-use super::ledger::{Locked, PAGES};
+use super::ledger::{self, COPY};
 use super::machine::system_call;
 use super::{GONE, IN_COPY, page_size};
 
@@ -27,7 +27,7 @@ struct StandIns {
     list: UnsafeCell<[StandIn; 2]>,
 }
 
-// SAFETY: only the thread that has `PAGES` reaches the list.
+// SAFETY: only the thread that has made `COPY` reaches the list.
 unsafe impl Sync for StandIns {}
 
 static STAND_INS: StandIns = StandIns {
@@ -37,7 +37,7 @@ static STAND_INS: StandIns = StandIns {
 
 /// Handles a fault at `address`, if a copy of this thread's has caused it.
 pub fn cover(address: usize) -> bool {
-    if !PAGES.is_held_here() {
+    if !COPY.is_made_here() {
         return false;
     }
     // SAFETY: a lease outlives its copy.
@@ -46,12 +46,10 @@ pub fn cover(address: usize) -> bool {
         return false;
     }
     let count = STAND_INS.count.load(Relaxed);
-    // SAFETY: this thread has the lock, and is inside the copy.
+    // SAFETY: this thread has made the claim, and is inside the copy.
     let Some(slot) = unsafe { &mut *STAND_INS.list.get() }.get_mut(count) else { return false };
     let Some(stand_in) = StandIn::at(address) else { return false };
-    if let Some(locked) = Locked::take() {
-        locked.mark(&stand_in.pages(), GONE);
-    }
+    ledger::mark(&stand_in.pages(), GONE);
     *slot = stand_in;
     STAND_INS.count.store(count + 1, Relaxed);
     true
@@ -63,7 +61,7 @@ pub fn clean_up() -> bool {
     compiler_fence(SeqCst);
     let count = STAND_INS.count.load(Relaxed);
     if count > 0 {
-        // SAFETY: this thread has the lock, and its copy has ended.
+        // SAFETY: this thread has made the claim, and its copy has ended.
         for stand_in in unsafe { &*STAND_INS.list.get() }.iter().take(count) {
             stand_in.remove();
         }
