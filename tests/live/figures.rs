@@ -90,13 +90,13 @@ fn a_collective_fills_a_long_path_too() {
 #[test]
 fn a_flag_that_keeps_a_long_path_from_filling_is_named() {
     require!(root);
-    let line = Line::new(200, 40);
-    line.lab.step_aside();
-    let [client, _] = line.lab.pair("write_bw -n 50 --window 64", "");
-    client.says("Window          : 64 packets, on a round trip of 4").says("Raise --window");
-    let [client, _] = line.lab.pair("write_bw -n 400 -s 4096 -t 32", "");
+    // So long a round trip that the hosts' stalls are small beside it.
+    let line = Line::new(200, 120);
+    let [client, _] = line.lab.pair("write_bw -n 20 --window 64", "");
+    client.says("Window          : 64 packets, on a round trip of 12").says("Raise --window");
+    let [client, _] = line.lab.pair("write_bw -n 160 -s 4096 -t 32", "");
     client.says("The TX depth was the limit, not the path").says("Raise -t or -q");
-    line.lab.pair("read_bw -n 40 -o 2", "")[0].says("Outstand reads  : 2\n").says("Raise -o or -q");
+    line.lab.pair("read_bw -n 10 -o 2", "")[0].says("Outstand reads  : 2\n").says("Raise -o or -q");
 }
 
 #[test]
