@@ -3,6 +3,7 @@
 //! It only trades the numbers. Whoever uses it moves the QPs through their states.
 
 mod binding;
+mod connection;
 mod message;
 mod outbox;
 mod receive;
@@ -12,6 +13,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 pub use binding::{Binding, Scope};
+pub use connection::{Connection, Depths};
 pub use message::{CM_QKEY, CM_QP, CmOffer, CmTerms, PortSpace, reason};
 #[doc(hidden)]
 pub use {
@@ -19,7 +21,8 @@ pub use {
     receive::{Owner, Stray},
 };
 
-use crate::{NEVER, Nanos, Path, Psn, ReceiveParams, Remote, SendParams, limits};
+use crate::{NEVER, Nanos, Path, Psn};
+use connection::State;
 use outbox::Outbox;
 
 /// The Q_Key of UD QPs that meet in the UDP port space.
@@ -80,117 +83,6 @@ pub enum CmError {
     /// All ids are taken.
     #[error("a device holds at most {MAX_IDS} connections")]
     TooMany,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum State {
-    RequestSent,
-    RequestReceived,
-    ReplySent,
-    ReplyReceived,
-    Established,
-    DisconnectSent,
-    Closed,
-}
-
-/// One connection, as far as it has come.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Connection {
-    /// What the end that connected settled.
-    pub terms: CmTerms,
-    /// What this end says. Until it does, only the PSN is set.
-    pub own: CmOffer,
-    /// What the peer has said, if it has.
-    pub peer: Option<CmOffer>,
-    /// The listener that it came to, unless this end connected.
-    pub listener: Option<CmId>,
-    path: Path,
-    state: State,
-    remote: u32,
-    transaction: u64,
-    patience: Patience,
-    /// What it last said, which is said again when the peer repeats itself or is silent.
-    said: Option<Body>,
-    retries: u8,
-    /// One of its messages has left, so the peer may know of it.
-    has_spoken: bool,
-    /// An MRA has added to those, as only one may.
-    extended: bool,
-    /// How many more refusals for want of a listener are answered by asking again.
-    insistence: u8,
-    timer: Nanos,
-    /// Nobody wants its events any more.
-    orphaned: bool,
-}
-
-/// How many READs and atomics may be outstanding on a connection, from one end's point of view.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Depths {
-    /// Those that this end serves.
-    pub responder_resources: u8,
-    /// Those that this end asks for.
-    pub initiator_depth: u8,
-}
-
-impl Connection {
-    /// Its depths, once the peer has spoken. As in Linux, the reply settles them for both ends.
-    /// Until there is one, they mirror the request's.
-    pub fn depths(&self) -> Option<Depths> {
-        let peer = self.peer.as_ref()?;
-        let (served, asked) = match self.listener.is_some() && !self.is_requested() {
-            true => (self.own.responder_resources, self.own.initiator_depth),
-            false => (peer.initiator_depth, peer.responder_resources),
-        };
-        Some(Depths {
-            responder_resources: served.min(limits::MAX_RD_ATOMIC),
-            initiator_depth: asked.min(limits::MAX_RD_ATOMIC),
-        })
-    }
-
-    /// What its QP needs in order to receive by `path`, once the peer has spoken.
-    pub fn receive_params(&self, path: Path) -> Option<ReceiveParams> {
-        let peer = self.peer.as_ref()?;
-        let mut params = ReceiveParams::new(
-            self.terms.mtu,
-            Some(Remote { path, qpn: peer.qpn, psn: self.own.psn }),
-        );
-        params.max_dest_rd_atomic = self.depths()?.responder_resources;
-        Some(params)
-    }
-
-    /// The same to send.
-    pub fn send_params(&self) -> Option<SendParams> {
-        let (peer, CmTerms { ack_timeout: timeout, retry_count, .. }) =
-            (self.peer.as_ref()?, self.terms);
-        let max_rd_atomic = self.depths()?.initiator_depth;
-        Some(SendParams {
-            timeout,
-            retry_count,
-            rnr_retry: peer.rnr_retry,
-            max_rd_atomic,
-            ..SendParams::new(peer.psn)
-        })
-    }
-
-    /// Whether this end has yet to answer a request.
-    pub fn is_requested(&self) -> bool {
-        self.state == State::RequestReceived
-    }
-
-    /// Whether this end has accepted, and waits for the peer's RTU.
-    pub fn awaits_ready(&self) -> bool {
-        self.state == State::ReplySent
-    }
-
-    fn is_datagram(&self) -> bool {
-        self.terms.space == PortSpace::Udp
-    }
-
-    /// Whether it waits for an answer to what it said.
-    fn awaits_answer(&self) -> bool {
-        matches!(self.state, State::RequestSent | State::ReplySent | State::DisconnectSent)
-    }
 }
 
 #[derive(Debug)]
