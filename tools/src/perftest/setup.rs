@@ -174,8 +174,7 @@ fn find_path(
         .map_or_else(|| settings.routing.evs(peer, settings.planes(), seed), Ok)?;
     let evs = agreement.evs.insert(evs);
     let Peer::Xroce(Hello { mrc: Some(theirs), .. }) = &agreement.peer else {
-        let allowed = evs.evs().iter().filter(|ev| !ev.denied).cycle();
-        let ev = allowed.copied().nth(index).context("no path is allowed")?;
+        let ev = *evs.in_turn(index);
         let planes = routing::planes(device, config, &[peer], &EvProfile::new([ev])?)?;
         return Ok(ev.steer(&planes[0]));
     };
