@@ -6,6 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::Value;
 
 use crate::rig::{Lab, Output, Process, XROCE, project, run};
+use crate::verbs;
 
 /// The payload's share of a full frame on the wire.
 const PAYLOAD: f64 = 4096.0 / (4096.0 + 82.0);
@@ -69,6 +70,20 @@ fn a_long_path_is_measured_at_its_rate_and_no_ring_overflows() {
             assert!((1.0..1.5).contains(&(1000.0 * measured / f64::from(round_trip_ms))));
             assert!(diagnoses(&document).is_empty(), "{client}");
         }
+    }
+}
+
+#[test]
+fn stock_perftest_under_exec_fills_a_long_path_too() {
+    require!(root);
+    let line = Line::new(200, 50);
+    for flags in ["-x 3", "-R"] {
+        let command = format!("ib_write_bw -n 1200 -u 18 -F --report_gbits {flags}");
+        let server = verbs::serve(&line.lab.server, &command);
+        let client = line.lab.client.xroce(&format!("exec -d eth0 {command} 10.0.0.2"));
+        let [client, _] = verbs::finish([client, server]);
+        // A fixed window would give 0.084 Gb/s.
+        assert!((0.13..=0.2).contains(&client.rows()[0][3]), "{client}");
     }
 }
 

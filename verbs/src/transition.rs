@@ -176,6 +176,9 @@ impl Nic {
             }
             self.device.adjust_qp(qpn, adjustment)?;
         }
+        if let Some(Transition::ReadyToSend(params)) = transition {
+            self.device.survey_round_trip(qpn, params.window);
+        }
         let object = self.qps.get(qp)?;
         (object.qp_base.state, object.own.attr) = (to, attr);
         Ok(())

@@ -84,6 +84,13 @@ pub(super) struct Ticket {
 }
 
 impl Ticket {
+    /// The group whose window its QP shares, if it is an RC requester.
+    pub fn group_id(&self) -> Option<usize> {
+        self.group.map(|(id, _)| id)
+    }
+}
+
+impl Ticket {
     /// Whether a lane has its place in a queue.
     #[inline]
     pub fn is_waiting(&self, lane: Lane) -> bool {
@@ -180,9 +187,9 @@ impl Scheduler {
         }
     }
 
-    /// How many packets of a requester's group have been acknowledged, or given up to be sent again.
-    pub fn retired(&self, ticket: &Ticket) -> Option<u64> {
-        ticket.group.map(|(id, _)| self.groups[id].retired)
+    /// How many packets of a group have been acknowledged, or given up to be sent again.
+    pub fn retired(&self, group: usize) -> u64 {
+        self.groups[group].retired
     }
 
     /// Forgets a QP.

@@ -15,9 +15,16 @@ const LEAST: u32 = 128;
 #[derive(Clone, Copy, Debug)]
 struct Line {
     round_trip: Nanos,
-    /// The frames that the link sends in a round trip, and those that may wait for it.
-    frames: u64,
+    frame_time: Nanos,
+    /// The frames that may wait for the link.
     queue: u64,
+}
+
+impl Line {
+    /// One that sends `frames` in a round trip.
+    fn holding(frames: u64, round_trip: Nanos, queue: u64) -> Self {
+        Self { round_trip, frame_time: round_trip / frames, queue }
+    }
 }
 
 /// What the last 30 of 60 round trips were like.
@@ -29,10 +36,23 @@ struct Steady {
     resent: u64,
 }
 
-fn fill(qp_type: QpType, qps: usize, line: Line) -> Steady {
-    let (round_trip, frame_time) = (line.round_trip, line.round_trip / line.frames);
-    let (mut net, half) = (Net::new(0, false), 30 * round_trip);
-    let (mut busy_until, longest) = (0, Rc::new(Cell::new(0)));
+/// Who has the window follow the path.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum User {
+    /// A tool, which knows the round trip and has enlarged the rings.
+    Tool,
+    /// The verbs library, which knows nothing. Its program keeps making and destroying an idle QP.
+    Library,
+}
+
+fn fill(qp_type: QpType, qps: usize, line: Line, user: User) -> Steady {
+    let (round_trip, frame_time) = (line.round_trip, line.frame_time);
+    // A full window's round trip.
+    let loaded = round_trip.max(u64::from(LEAST) * frame_time);
+    let (mut net, half) = (Net::new(0, false), 30 * loaded);
+    // The library's first packets wait behind a window of other traffic.
+    let mut busy_until = if user == User::Library { u64::from(LEAST) * frame_time } else { 0 };
+    let longest = Rc::new(Cell::new(0));
     let observed = longest.clone();
     net.ports[0].fabric = Box::new(move |now, _| {
         let waiting = Nanos::saturating_sub(busy_until, now) / frame_time;
@@ -46,15 +66,36 @@ fn fill(qp_type: QpType, qps: usize, line: Line) -> Steady {
     });
     net.ports[1].fabric = Box::new(move |_, _| Some(round_trip / 2));
     // As in the tools: the default, or three round trips.
-    net.params[0].timeout = (14..).find(|power| 4096 << power >= 3 * round_trip).unwrap();
+    net.params[0].timeout = (14..).find(|power| 4096 << power >= 3 * loaded).unwrap();
     net.mrc.config.mpr = 32;
     let (source, target) = (net.hosts[0].region(MESSAGE), net.hosts[1].region(MESSAGE));
-    let qps = Vec::from_iter((0..qps).map(|_| net.connect(qp_type)[0]));
-    let path = LongPath { round_trip, least: LEAST, most: 100_000 };
-    net.hosts[0].engine.cover_round_trip(&qps, path).unwrap();
+    net.params[0].window = LEAST;
+    let connect = |net: &mut Net| {
+        let pair = net.connect(qp_type);
+        if user == User::Library {
+            net.hosts[0].engine.survey_round_trip(pair[0], LEAST);
+        }
+        pair
+    };
+    let mut idle = (user == User::Library).then(|| connect(&mut net));
+    let qps = Vec::from_iter((0..qps).map(|_| connect(&mut net)[0]));
+    if user == User::Tool {
+        let path = LongPath { round_trip, least: LEAST, most: 100_000 };
+        net.hosts[0].engine.cover_round_trip(&qps, path).unwrap();
+    }
 
-    let (mut messages, mut resent_before) = (0, 0);
+    let totals = |net: &Net| {
+        [net.hosts[1].count(Counter::RxDataBytes), net.hosts[0].count(Counter::TxRetransmitted)]
+    };
+    let (mut at_half, mut replaced) = (None, 0);
     while net.now < 2 * half {
+        if let Some(pair) = idle.filter(|_| net.now > replaced + loaded / 10) {
+            for (host, qp) in net.hosts.iter_mut().zip(pair) {
+                host.engine.destroy_qp(qp).unwrap();
+            }
+            idle = Some(connect(&mut net));
+            replaced = net.now;
+        }
         for qp in &qps {
             while net.hosts[0].engine.send_room(*qp).unwrap() > 0 {
                 net.hosts[0].post(*qp, 0, write(target.remote(0)), &[source.sge(0..MESSAGE)]);
@@ -63,17 +104,16 @@ fn fill(qp_type: QpType, qps: usize, line: Line) -> Steady {
         net.step();
         let statuses = net.hosts[0].statuses();
         assert!(statuses.iter().all(|(_, status)| *status == Status::Success));
-        if net.now > half {
-            messages += statuses.len() as u64;
-        } else if !statuses.is_empty() {
-            resent_before = net.hosts[0].count(Counter::TxRetransmitted);
+        if net.now > half && at_half.is_none() {
+            at_half = Some(totals(&net));
         }
     }
-    let packets = messages * (MESSAGE / net.mtu.bytes()) as u64;
+    let ([bytes_before, resent_before], [bytes, resent]) = (at_half.unwrap(), totals(&net));
+    let packets = (bytes - bytes_before) / net.mtu.bytes() as u64;
     Steady {
         share: (packets * frame_time) as f64 / half as f64,
         longest_queue: longest.get(),
-        resent: net.hosts[0].count(Counter::TxRetransmitted) - resent_before,
+        resent: resent - resent_before,
     }
 }
 
@@ -81,8 +121,8 @@ fn fill(qp_type: QpType, qps: usize, line: Line) -> Steady {
 fn a_long_path_is_filled_with_one_round_trip_in_its_queue() {
     for (qp_type, qps) in [(QpType::Rc, 1), (QpType::Rc, 5), (QpType::Mrc, 1)] {
         for (round_trip, frames) in [(10 * MILLISECOND, 700), (SECOND / 20, 300)] {
-            let line = Line { round_trip, frames, queue: u64::MAX };
-            let steady = fill(qp_type, qps, line);
+            let line = Line::holding(frames, round_trip, u64::MAX);
+            let steady = fill(qp_type, qps, line, User::Tool);
             let case = format!("{qps} of {qp_type}, {line:?}: {steady:?}");
             assert!((0.97..1.01).contains(&steady.share) && steady.resent == 0, "{case}");
             assert!(steady.longest_queue <= frames + u64::from(LEAST + LEAST / 2), "{case}");
@@ -93,8 +133,62 @@ fn a_long_path_is_filled_with_one_round_trip_in_its_queue() {
 #[test]
 fn after_a_loss_its_queue_is_no_longer_than_a_short_paths() {
     for (round_trip, frames) in [(10 * MILLISECOND, 700), (SECOND / 20, 300)] {
-        let line = Line { round_trip, frames, queue: u64::from(LEAST + LEAST / 2) };
-        let steady = fill(QpType::Rc, 1, line);
+        let line = Line::holding(frames, round_trip, u64::from(LEAST + LEAST / 2));
+        let steady = fill(QpType::Rc, 1, line, User::Tool);
         assert!(steady.share > 0.97 && steady.resent == 0, "{line:?}: {steady:?}");
     }
+}
+
+#[test]
+fn a_long_path_that_nobody_has_measured_is_filled_with_a_short_paths_queue() {
+    for (qp_type, qps) in [(QpType::Rc, 1), (QpType::Rc, 64), (QpType::Mrc, 1)] {
+        for (round_trip, frames) in [(10 * MILLISECOND, 700), (SECOND / 20, 300)] {
+            let line = Line::holding(frames, round_trip, u64::MAX);
+            let steady = fill(qp_type, qps, line, User::Library);
+            let case = format!("{qps} of {qp_type}, {line:?}: {steady:?}");
+            assert!((0.97..1.01).contains(&steady.share) && steady.resent == 0, "{case}");
+            assert!(steady.longest_queue <= u64::from(LEAST + LEAST / 2), "{case}");
+        }
+    }
+}
+
+#[test]
+fn a_queue_before_a_slow_link_nearby_is_not_taken_for_a_long_path() {
+    for (qp_type, qps) in [(QpType::Rc, 1), (QpType::Rc, 200), (QpType::Mrc, 1)] {
+        for frame_time in [10_000, 170_000, 3_400_000] {
+            let line = Line { round_trip: 50_000, frame_time, queue: u64::MAX };
+            let steady = fill(qp_type, qps, line, User::Library);
+            let case = format!("{qps} of {qp_type}, {line:?}: {steady:?}");
+            assert!(steady.share > 0.97 && steady.longest_queue <= u64::from(LEAST), "{case}");
+        }
+    }
+}
+
+#[test]
+fn a_receiver_that_waits_for_a_core_seems_far_but_loses_little() {
+    // It takes turns with the sender, and its ring holds two windows.
+    let (mut net, turn) = (Net::new(0, false), 3 * MILLISECOND);
+    let (mut current_turn, mut in_ring) = (0, 0);
+    net.ports[0].fabric = Box::new(move |now, _| {
+        if std::mem::replace(&mut current_turn, now / turn) != now / turn {
+            in_ring = 0;
+        }
+        in_ring += 1;
+        (in_ring <= 2 * LEAST).then_some(turn - now % turn)
+    });
+    net.params[0].window = LEAST;
+    let (source, target) = (net.hosts[0].region(MESSAGE), net.hosts[1].region(MESSAGE));
+    let [qp, _] = net.connect(QpType::Rc);
+    net.hosts[0].engine.survey_round_trip(qp, LEAST);
+    let (turns, mut messages) = (300, 0);
+    while net.now < turns * turn {
+        while net.hosts[0].engine.send_room(qp).unwrap() > 0 {
+            net.hosts[0].post(qp, 0, write(target.remote(0)), &[source.sge(0..MESSAGE)]);
+        }
+        net.step();
+        messages += net.hosts[0].statuses().len();
+    }
+    let packets = (messages * MESSAGE / net.mtu.bytes()) as u64;
+    let resent = net.hosts[0].count(Counter::TxRetransmitted);
+    assert!(packets > turns * u64::from(LEAST) && resent < packets / 10, "{packets}, {resent}");
 }

@@ -163,6 +163,10 @@ impl Mrc {
         self.requester.as_ref().map_or(0, Requester::packets_delivered)
     }
 
+    pub fn least_round_trip(&self) -> Option<Nanos> {
+        self.requester.as_ref()?.least_round_trip()
+    }
+
     pub fn status(&self) -> MrcStatus {
         let evs = self.requester.iter().flat_map(|requester| requester.spray.status()).collect();
         MrcStatus { evs, reorder_depth: self.responder.reorder_depth }

@@ -583,6 +583,14 @@ impl Qp {
         }
     }
 
+    /// The least round trip of its RC or MRC requests, once one has been answered.
+    pub fn least_round_trip(&self) -> Option<Nanos> {
+        match &self.mrc {
+            Some(mrc) => mrc.least_round_trip(),
+            None => self.requester.as_ref()?.least_round_trip(),
+        }
+    }
+
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     #[inline(always)]
     pub fn deadline(&self) -> Nanos {

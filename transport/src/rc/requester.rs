@@ -15,6 +15,13 @@ const RNR_FOR_EVER: u8 = 7;
 /// At least one packet in this many asks for an ACK.
 const ACK_EVERY: u64 = 16;
 
+/// A packet whose answer will give a round trip.
+#[derive(Clone, Copy, Debug)]
+struct Timed {
+    packet: u64,
+    sent: Nanos,
+}
+
 #[derive(Debug)]
 pub(crate) struct Requester {
     params: SendParams,
@@ -39,6 +46,9 @@ pub(crate) struct Requester {
     /// `deadline` ends an RNR wait, not the wait for an ACK.
     rnr_wait: bool,
     deadline: Nanos,
+    /// Never one that has been sent twice, since its answer may be to either time.
+    timed: Option<Timed>,
+    least_round_trip: Nanos,
 }
 
 impl Requester {
@@ -57,6 +67,8 @@ impl Requester {
             recovering: false,
             rnr_wait: false,
             deadline: NEVER,
+            timed: None,
+            least_round_trip: NEVER,
         }
     }
 
@@ -72,6 +84,10 @@ impl Requester {
 
     pub fn packets_delivered(&self) -> u64 {
         self.unacked
+    }
+
+    pub fn least_round_trip(&self) -> Option<Nanos> {
+        (self.least_round_trip != NEVER).then_some(self.least_round_trip)
     }
 
     #[inline]
@@ -146,6 +162,9 @@ impl Requester {
             context.counters.bump(Counter::TxRetransmitted);
         } else {
             context.counters.add(Counter::TxDataBytes, data as u64);
+            if asks && self.timed.is_none() {
+                self.timed = Some(Timed { packet: self.next, sent: now });
+            }
         }
         self.next += u64::from(packets);
         self.furthest = self.furthest.max(self.next);
@@ -230,6 +249,9 @@ impl Requester {
     fn note_progress(&mut self, now: Nanos, sq: &SendQueue) {
         (self.retries, self.rnr_retries) = (self.params.retry_count, self.params.rnr_retry);
         self.recovering = false;
+        if let Some(timed) = self.timed.take_if(|timed| timed.packet < self.unacked) {
+            self.least_round_trip = self.least_round_trip.min(now.saturating_sub(timed.sent));
+        }
         // After going back, the answers to the first attempt may overtake the second.
         if self.next <= self.unacked {
             (self.next, self.cursor) = (self.unacked, sq.head());
@@ -383,6 +405,7 @@ impl Requester {
     fn go_back(&mut self, sq: &SendQueue) {
         (self.next, self.cursor, self.fetches) = (self.unacked, sq.head(), 0);
         (self.asked, self.recovering, self.deadline) = (self.unacked, true, NEVER);
+        self.timed = None;
     }
 }
 

@@ -121,6 +121,10 @@ impl Requester {
         self.unacked
     }
 
+    pub fn least_round_trip(&self) -> Option<Nanos> {
+        self.timing.has_sample().then(|| self.timing.least())
+    }
+
     /// Whether it is sending, or waits for its turn to.
     #[inline]
     pub fn is_busy(&self) -> bool {
