@@ -102,7 +102,8 @@ pub fn check_kill(bench: &Bench) {
 }
 
 fn check_changes(bench: &Bench) {
-    let report = bench.outlives("ip link set eth0 down; sleep 1; ip link set eth0 up");
+    // virtio holds its frames meanwhile, so only an outage beyond the ACK timeout of 1.07 s has any resent.
+    let report = bench.outlives("ip link set eth0 down; sleep 2; ip link set eth0 up");
     assert!(counter(&report, "local", "tx_retransmitted_packets") > 0, "{report:#}");
     assert_wire_is_not_blamed(&report);
     for change in [
