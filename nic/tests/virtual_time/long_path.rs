@@ -164,31 +164,58 @@ fn a_queue_before_a_slow_link_nearby_is_not_taken_for_a_long_path() {
     }
 }
 
-#[test]
-fn a_receiver_that_waits_for_a_core_seems_far_but_loses_little() {
-    // It takes turns with the sender, and its ring holds two windows.
-    let (mut net, turn) = (Net::new(0, false), 3 * MILLISECOND);
+/// A receiver that takes what is in its ring once in each `turn`. The ring holds `frames`.
+fn with_receiver_in_turns(turn: Nanos, frames: u32) -> Net {
+    let mut net = Net::new(0, false);
     let (mut current_turn, mut in_ring) = (0, 0);
     net.ports[0].fabric = Box::new(move |now, _| {
         if std::mem::replace(&mut current_turn, now / turn) != now / turn {
             in_ring = 0;
         }
         in_ring += 1;
-        (in_ring <= 2 * LEAST).then_some(turn - now % turn)
+        (in_ring <= frames).then_some(turn - now % turn)
     });
     net.params[0].window = LEAST;
+    net
+}
+
+/// Keeps a QP's queue full until `end`, and has the engines run at least every 100 µs, as live ones do.
+/// Returns the packets that were delivered, and those that were resent.
+fn keep_writing(net: &mut Net, qp: Qpn, end: Nanos) -> (u64, u64) {
     let (source, target) = (net.hosts[0].region(MESSAGE), net.hosts[1].region(MESSAGE));
-    let [qp, _] = net.connect(QpType::Rc);
-    net.hosts[0].engine.survey_round_trip(qp, LEAST);
-    let (turns, mut messages) = (300, 0);
-    while net.now < turns * turn {
+    while net.now < end {
         while net.hosts[0].engine.send_room(qp).unwrap() > 0 {
             net.hosts[0].post(qp, 0, write(target.remote(0)), &[source.sge(0..MESSAGE)]);
         }
+        let before = net.now;
         net.step();
-        messages += net.hosts[0].statuses().len();
+        net.now = net.now.clamp(before + 1, before + MILLISECOND / 10);
+        assert!(net.hosts[0].statuses().iter().all(|(_, status)| *status == Status::Success));
     }
-    let packets = (messages * MESSAGE / net.mtu.bytes()) as u64;
-    let resent = net.hosts[0].count(Counter::TxRetransmitted);
-    assert!(packets > turns * u64::from(LEAST) && resent < packets / 10, "{packets}, {resent}");
+    let delivered = net.hosts[1].count(Counter::RxDataBytes) / net.mtu.bytes() as u64;
+    (delivered, net.hosts[0].count(Counter::TxRetransmitted))
+}
+
+#[test]
+fn a_receiver_that_shares_the_senders_core_seems_far_but_loses_little() {
+    let (turn, turns) = (3 * MILLISECOND, 300);
+    let mut net = with_receiver_in_turns(turn, 2 * LEAST);
+    let [qp, _] = net.connect(QpType::Rc);
+    net.hosts[0].engine.survey_round_trip(qp, LEAST);
+    let (delivered, resent) = keep_writing(&mut net, qp, turns * turn);
+    assert!(
+        delivered > turns * u64::from(LEAST) && resent < delivered / 10,
+        "{delivered}, {resent}"
+    );
+}
+
+#[test]
+fn a_slow_receiver_whose_acks_come_in_bursts_keeps_the_usual_window() {
+    let (turn, turns) = (5 * MILLISECOND, 50);
+    let mut net = with_receiver_in_turns(turn, LEAST);
+    let [qp, _] = net.connect(QpType::Rc);
+    let path = LongPath { round_trip: MILLISECOND, least: LEAST, most: 100_000 };
+    net.hosts[0].engine.cover_round_trip(&[qp], path).unwrap();
+    let (delivered, resent) = keep_writing(&mut net, qp, turns * turn);
+    assert!(delivered >= (turns - 2) * u64::from(LEAST) && resent == 0, "{delivered}, {resent}");
 }

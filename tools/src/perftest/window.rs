@@ -40,8 +40,8 @@ pub struct Window {
 /// The round trip to the peer's RoCE `address`, or 0 if it cannot be found.
 ///
 /// The kernel has timed the handshake. If that went to another address, or not over TCP, it may
-/// have taken another path. An xroce peer that ping does not reach answers probes, if this end
-/// `may_probe`.
+/// have taken another path, and its few samples may all have waited for a slow peer. An xroce peer
+/// that ping does not reach answers probes, if this end `may_probe`.
 pub fn round_trip(
     device: &mut Device,
     channel: &Channel,
@@ -50,7 +50,10 @@ pub fn round_trip(
 ) -> Result<Nanos, Error> {
     let is_same_path = channel.addresses().is_ok_and(|(_, peer)| peer == address);
     let of_handshake = channel.round_trip().map(|time| time.as_nanos() as Nanos);
-    let mut time = of_handshake.filter(|_| is_same_path).or_else(|| ping(device, address));
+    let mut time = of_handshake.filter(|_| is_same_path);
+    if time.is_none_or(|time| time >= LONG) {
+        time = time.into_iter().chain(ping(device, address)).min();
+    }
     if time.is_none() && may_probe {
         time = probe(device, address)?;
     }

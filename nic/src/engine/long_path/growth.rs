@@ -59,12 +59,21 @@ impl Growth {
         if round.has_gone_back {
             self.delivered = [0; ROUNDS];
         }
-        let on_the_path = self.delivered.into_iter().max().unwrap_or(0);
+        let on_the_path = self.on_the_path();
         self.may_queue &= !round.has_resent;
         let wanted = on_the_path.saturating_mul(if self.may_queue { 2 } else { 1 });
         self.ceiling = self.ceiling.map(|ceiling| self.next_ceiling(ceiling, round));
         self.more = wanted.min(self.ceiling.unwrap_or(u32::MAX));
         self.path.least.saturating_add(self.more).min(self.path.most).max(1)
+    }
+
+    /// What the path has held at best, or 0 if the usual window is enough for it.
+    fn on_the_path(&self) -> u32 {
+        // After a stall, a whole window's ACKs come in one round. Three rounds tell the rate.
+        let in_three_rounds =
+            self.delivered.windows(3).map(|rounds| rounds.iter().copied().map(u64::from).sum());
+        let limits_rate = in_three_rounds.max() >= Some(u64::from(self.path.least) * 7 / 4);
+        if limits_rate { self.delivered.into_iter().max().unwrap_or(0) } else { 0 }
     }
 
     fn next_ceiling(&self, ceiling: u32, round: &Round) -> u32 {
