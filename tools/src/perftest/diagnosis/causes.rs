@@ -47,6 +47,8 @@ pub struct Direction<'a> {
     pub udp_port: u16,
     /// The handshake works between the same two addresses.
     pub tcp_passes: bool,
+    /// Why a host may have lost the test's packets without counting them, if one may.
+    pub doubt: Option<&'a str>,
 }
 
 fn list(items: impl ExactSizeIterator<Item = String>, separator: &str) -> String {
@@ -238,8 +240,10 @@ impl Direction<'_> {
             (_, Some(0)) => "and has ECN but no PFC: no pause came. Lower the marking threshold or turn on PFC".into(),
             (_, None) => "although it marks. The NIC counts no pauses. Lower the marking threshold or check PFC".into(),
         };
+        let unless =
+            self.doubt.map_or(String::new(), |why| format!("either a host lost them ({why}), or "));
         let text = format!(
-            "The path {way} lost {in_test} under load, and {probes_lost} of {probes} probes at {megabits:.0} Mb/s. So it is congested, {lacks} for DSCP {}, or slow the senders with --link-rate.",
+            "The path {way} lost {in_test} under load, and {probes_lost} of {probes} probes at {megabits:.0} Mb/s. So {unless}it is congested, {lacks} for DSCP {}, or slow the senders with --link-rate.",
             self.survey.class >> 2
         );
         Some(("congestion", text))

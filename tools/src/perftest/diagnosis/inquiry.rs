@@ -10,6 +10,7 @@ use super::survey::{Narrow, Plan, REPEATS, Survey, Way, WayResult, ethernet_head
 use crate::perftest::Verb;
 use crate::perftest::driver::Driver;
 use crate::perftest::peer::{Channel, Notice};
+use crate::perftest::report::WireLosses;
 use crate::perftest::session::Party;
 
 /// The most of the QPs' own ways that are tried, and the fewest ways in all.
@@ -128,7 +129,12 @@ impl<'a> Inquiry<'a> {
     }
 
     /// Surveys both directions together with the peer.
-    pub fn with_xroce(&self, driver: &mut Driver, channel: &mut Channel) -> Result<Vec<Cause>> {
+    pub fn with_xroce(
+        &self,
+        driver: &mut Driver,
+        channel: &mut Channel,
+        losses: Option<&WireLosses>,
+    ) -> Result<Vec<Cause>> {
         let (party, plan) = (self.party, &self.plan);
         let tcp_passes = self.tcp_passes(channel);
         let echoes = self.echoes(driver);
@@ -139,8 +145,14 @@ impl<'a> Inquiry<'a> {
             bail!("the peer is out of step")
         };
         let mut directions = [
-            self.direction(&ours, self.outbound, ["this end", "the peer"], tcp_passes),
-            self.direction(&theirs, self.inbound, ["the peer", "this end"], tcp_passes),
+            Direction {
+                doubt: losses.and_then(|losses| losses.to_remote.doubt()),
+                ..self.direction(&ours, self.outbound, ["this end", "the peer"], tcp_passes)
+            },
+            Direction {
+                doubt: losses.and_then(|losses| losses.to_local.doubt()),
+                ..self.direction(&theirs, self.inbound, ["the peer", "this end"], tcp_passes)
+            },
         ];
         // The way of the data comes first, and the way back is named only if its fault is another.
         if plan.payload == 0 {
@@ -217,7 +229,7 @@ impl<'a> Inquiry<'a> {
         tcp_passes: bool,
     ) -> Direction<'b> {
         let udp_port = self.party.settings.flags.routing.udp_dport;
-        Direction { survey, traffic, from, to, udp_port, tcp_passes }
+        Direction { survey, traffic, from, to, udp_port, tcp_passes, doubt: None }
     }
 }
 

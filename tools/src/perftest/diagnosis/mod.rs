@@ -23,7 +23,7 @@ pub use prober::SurveyStep;
 
 use super::driver::Driver;
 use super::peer::{Channel, Farewell, Trouble};
-use super::report::{Ending, Flow, Report, Spraying};
+use super::report::{Ending, Flow, Report, Spraying, WireLosses};
 use super::session::Party;
 use super::settings::Settings;
 use super::workload::Failed;
@@ -116,7 +116,7 @@ pub fn conclude(
     let theirs = channels.iter().filter_map(|channel| Some(channel.farewell.as_ref()?.verified));
     let verified =
         parties.iter().map(|party| party.verified).chain(theirs).fold(0, u64::saturating_add);
-    report.end(Ending {
+    let ending = Ending {
         verified,
         ours: counters.clone(),
         theirs: sum(channels),
@@ -126,10 +126,12 @@ pub fn conclude(
         flows,
         spraying,
         capture,
-    });
+    };
+    let losses = WireLosses::of(&ending);
+    report.end(ending);
 
     let index = first_culprit.or_else(|| culprit(channels));
-    let mut causes = find_causes(driver, (channels, parties), &ours, &counters);
+    let mut causes = find_causes(driver, (channels, parties), &ours, &counters, losses.as_ref());
     let Err(error) = outcome else {
         for (party, causes) in parties.iter().zip(causes) {
             for Cause { kind, text } in causes.into_iter().flatten() {
@@ -163,6 +165,7 @@ fn find_causes(
     (channels, parties): (&mut [Channel], &[Party]),
     ours: &Farewell,
     counters: &Counters,
+    losses: Option<&WireLosses>,
 ) -> Vec<Option<Vec<Cause>>> {
     let is_silent = ours.trouble == Some(Trouble::Silence);
     let may_be_the_path =
@@ -180,7 +183,7 @@ fn find_causes(
         let (is_wanted, may) = (inquiry.is_wanted(), surveys < MOST_SURVEYS);
         inquiry::agree_to_survey(driver, channel, is_wanted, may).ok().filter(|agreed| *agreed)?;
         surveys += 1;
-        inquiry.with_xroce(driver, channel).ok()
+        inquiry.with_xroce(driver, channel, losses).ok()
     };
     channels.iter_mut().zip(inquiries).map(look_into).collect()
 }

@@ -8,7 +8,7 @@ use xroce_nic::{Flow, Path, QpType};
 
 use super::causes::{Cause, Direction, Traffic};
 use super::prober::{Arrived, MOST_PROBES, Probe, Prober};
-use super::survey::{Plan, Survey, Way};
+use super::survey::{AtRest, Plan, REPEATS, Survey, Way, WayResult};
 
 #[derive(Clone, Copy, Debug)]
 enum Fault {
@@ -86,10 +86,18 @@ fn diagnose(model: &mut Model, traffic: Traffic, pauses: Option<u64>) -> Option<
     };
     let survey = Survey { pauses, ..Survey::take(&plan, model).unwrap() };
     assert_eq!(model.rounds, 6, "the peer counts on the same number of rounds");
-    Direction { survey: &survey, traffic, from: "A", to: "B", udp_port: 4791, tcp_passes: true }
-        .causes()
-        .into_iter()
-        .next()
+    Direction {
+        survey: &survey,
+        traffic,
+        from: "A",
+        to: "B",
+        udp_port: 4791,
+        tcp_passes: true,
+        doubt: None,
+    }
+    .causes()
+    .into_iter()
+    .next()
 }
 
 fn model(seed: u64, fault: Fault, loss: f64) -> Model {
@@ -145,4 +153,27 @@ fn congestion_comes_with_what_the_path_lacks() {
         let text = diagnose(&mut model(0, Fault::None, 0.0), traffic, pauses).unwrap().text;
         assert!(text.contains(expected), "{text}");
     }
+}
+
+#[test]
+fn a_host_that_cannot_count_its_drops_is_named_beside_congestion() {
+    let survey = Survey {
+        ways: vec![WayResult { arrived: REPEATS, ..WayResult::default() }],
+        at_rest: Some(AtRest { sent: 200, lost: 0, rate: 50e6 }),
+        ..Survey::default()
+    };
+    let direction = Direction {
+        survey: &survey,
+        traffic: Traffic { sent: 10_000, lost: 900, ..Traffic::default() },
+        from: "A",
+        to: "B",
+        udp_port: 4791,
+        tcp_passes: true,
+        doubt: Some("its NIC counts nothing"),
+    };
+    let text = &direction.causes()[0].text;
+    assert!(
+        text.contains("So either a host lost them (its NIC counts nothing), or it is"),
+        "{text}"
+    );
 }

@@ -35,7 +35,7 @@ use banner::Banner;
 use limits::Limits;
 use row::{CpuTimes, Layout};
 use watched::Watched;
-use wire::WireLosses;
+pub use wire::WireLosses;
 
 const RULE: &str =
     "---------------------------------------------------------------------------------------";

@@ -48,6 +48,14 @@ impl WireLoss {
             Self::Unplaced { .. } => None,
         }
     }
+
+    /// Why a host may have lost them instead, if one may.
+    pub fn doubt(&self) -> Option<&str> {
+        match self {
+            Self::Counted(_) => None,
+            Self::Unplaced { reason, .. } => Some(reason),
+        }
+    }
 }
 
 /// Why either host may have lost a frame without saying so, if one may.
