@@ -16,8 +16,14 @@ impl Bench {
     /// Starts checked WRITEs both ways, and waits until they flow. The ACK timeout is 4.096 µs times
     /// two to the power of `timeout`, and a QP gives up after eight of those.
     fn start_run(&self, timeout: u8, inside: &str) -> Run {
-        let command =
-            format!("write_bw -b --run_infinitely -D 1 -t 8 -u {timeout} --verify-data -d eth0");
+        self.start_run_with_period(1, timeout, inside)
+    }
+
+    /// The ends trade their figures over TCP after each `period` of seconds.
+    fn start_run_with_period(&self, period: u32, timeout: u8, inside: &str) -> Run {
+        let command = format!(
+            "write_bw -b --run_infinitely -D {period} -t 8 -u {timeout} --verify-data -d eth0"
+        );
         let outside = self.lab.client.serve(&format!("{command} --json"));
         let inside = self
             .guest
@@ -182,8 +188,22 @@ fn a_full_ring_of_igb_holds_its_frames() {
             ["host_tx_dropped", "tx_retransmitted_packets"].map(|it| counter(&report, "local", it));
         assert_eq!(harm, [0, 0], "{}", ends.inside);
     }
-    let stuck = bench.is_ended_by(&format!("{IGB_REGISTERS} stop"), "eth0 does not send");
-    assert_wire_is_not_blamed(&stuck.says("never left this host").json());
+    let stop_for_good = |period| {
+        let run = bench.start_run_with_period(period, 16, "");
+        bench.guest.sh(&format!("{IGB_REGISTERS} stop"));
+        let inside = run.inside.finish();
+        assert_wire_is_not_blamed(&inside.json());
+        inside
+    };
+    stop_for_good(100).fails(1, &["eth0 does not send", "never left this host"]);
+
+    // If TCP's frames wait in that queue too, the kernel resets the NIC after 5 s, which empties it.
+    bench.guest.sh("ip link set eth0 down; ip link set eth0 up");
+    bench.await_link();
+    let stuck = stop_for_good(1);
+    let causes = ["eth0 does not send", "eth0 has no carrier", "its NIC was reset"];
+    let is_named = causes.iter().any(|cause| stuck.stderr.contains(cause));
+    assert!(stuck.status == Some(1) && is_named, "{stuck}");
 }
 
 /// The end of one run resets igb's link, and a script starts the next at once.

@@ -59,6 +59,11 @@ fn trouble(error: &anyhow::Error) -> Trouble {
     }
 }
 
+/// Whether the peer has fallen silent or has hung up, for which there are many causes.
+fn has_lost_the_peer(error: &anyhow::Error) -> bool {
+    trouble(error) == Trouble::Silence || matches!(error.downcast_ref(), Some(Stop::PeerClosed))
+}
+
 pub fn conclude(
     driver: &mut Driver,
     (channels, parties): (&mut [Channel], &[Party]),
@@ -79,6 +84,7 @@ pub fn conclude(
     let first_culprit = culprit(channels);
     let (counters, audit) = take_leave(driver, (channels, parties), &ours);
     ours.counters = Some(by_name(&counters));
+    let was_reset = audit.resets > 0;
     let mut peers = channels.iter().zip(parties);
     let printed = peers.try_for_each(|(channel, party)| party.print_last_row(channel, report));
     let outcome = outcome.and(printed);
@@ -149,7 +155,11 @@ pub fn conclude(
     let causes = causes.get_mut(index.unwrap_or(0)).and_then(Option::take);
     causes.iter().flatten().for_each(|cause| report.record_diagnosis(cause.kind, &cause.text));
     let channel = &channels[index.unwrap_or(0)];
-    let verdict = explain(error, (&ours, channel), causes.as_deref(), settings);
+    let may_be_the_reset = was_reset && has_lost_the_peer(&error);
+    let mut verdict = explain(error, (&ours, channel), causes.as_deref(), settings);
+    if may_be_the_reset {
+        verdict = verdict.map_err(mention_reset);
+    }
     match index
         .and_then(|index| parties.get(index))
         .filter(|_| channels.len() > 1 && !crate::console::interrupted())
@@ -194,8 +204,7 @@ fn own_fault(error: &anyhow::Error, driver: &mut Driver) -> Option<anyhow::Error
     if matches!(error.downcast_ref(), Some(xroce_nic::Error::MtuLowered { .. })) {
         return None;
     }
-    let is_silence = trouble(error) == Trouble::Silence;
-    let cause = match is_silence || matches!(error.downcast_ref(), Some(Stop::PeerClosed)) {
+    let cause = match has_lost_the_peer(error) {
         true => driver.device.diagnose().or_else(|| driver.flush().err()),
         false => driver.device.check().err(),
     };
@@ -240,6 +249,13 @@ fn explain(
         }
         _ => Err(advise(error)),
     }
+}
+
+/// The kernel resets a NIC whose queue stands still, which leaves no other sign of that.
+fn mention_reset(error: anyhow::Error) -> anyhow::Error {
+    anyhow!(
+        "this host's link went down or its NIC was reset during the test (see `dmesg`), and {error:#}"
+    )
 }
 
 /// Whether the peer's `cause` is only the echo of our own error.
