@@ -219,3 +219,45 @@ fn a_slow_receiver_whose_acks_come_in_bursts_keeps_the_usual_window() {
     let (delivered, resent) = keep_writing(&mut net, qp, turns * turn);
     assert!(delivered >= (turns - 2) * u64::from(LEAST) && resent == 0, "{delivered}, {resent}");
 }
+
+/// Two hosts with a link of 200 Mb/s between them, and hardly any delay but `other_traffic`'s. Returns
+/// the frames that last waited for the link too.
+fn near_slow_link(other_traffic: impl Fn(Nanos) -> Nanos + 'static) -> (Net, Rc<Cell<u64>>) {
+    let (mut net, frame_time) = (Net::new(0, false), 170_000);
+    let (mut busy_until, mut last_arrival, waiting) = (0, 0, Rc::new(Cell::new(0)));
+    let observed = waiting.clone();
+    net.ports[0].fabric = Box::new(move |now, _| {
+        observed.set(Nanos::saturating_sub(busy_until, now) / frame_time);
+        busy_until = now.max(busy_until) + frame_time;
+        last_arrival = Nanos::max(last_arrival + 1, busy_until + other_traffic(now));
+        Some(last_arrival - now)
+    });
+    net.params[0].window = LEAST;
+    net.params[0].timeout = 18;
+    (net, waiting)
+}
+
+#[test]
+fn a_qp_that_joins_a_busy_window_nearby_does_not_widen_it() {
+    let (mut net, waiting) = near_slow_link(|_| 0);
+    let (source, target) = (net.hosts[0].region(8), net.hosts[1].region(8));
+    let mut first = None;
+    for end in [SECOND / 2, SECOND] {
+        let [qp, _] = net.connect(QpType::Rc);
+        net.hosts[0].engine.survey_round_trip(qp, LEAST);
+        net.hosts[0].post(qp, 0, write(target.remote(0)), &[source.sge(0..8)]);
+        keep_writing(&mut net, *first.get_or_insert(qp), end);
+        assert!((100..=u64::from(LEAST)).contains(&waiting.get()), "{}", waiting.get());
+    }
+}
+
+#[test]
+fn a_window_that_other_traffic_has_widened_narrows_once_that_has_gone() {
+    let (mut net, waiting) = near_slow_link(|now| if now < SECOND { 30 * MILLISECOND } else { 0 });
+    let [qp, _] = net.connect(QpType::Rc);
+    net.hosts[0].engine.survey_round_trip(qp, LEAST);
+    keep_writing(&mut net, qp, SECOND + SECOND / 10);
+    assert!(waiting.get() > 2 * u64::from(LEAST), "{}", waiting.get());
+    keep_writing(&mut net, qp, 5 * SECOND);
+    assert!(waiting.get() <= u64::from(LEAST), "{}", waiting.get());
+}

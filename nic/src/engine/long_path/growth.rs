@@ -7,7 +7,9 @@
 //! loss, and no more then waits in queues than on a short path.
 //!
 //! Where the receiver's ring is no larger than usual, a stall overflows it. There going back also
-//! halves how far the window may grow, and that comes back slowly, as in TCP.
+//! halves how far the window may grow, and that comes back slowly, as in TCP. And since the round
+//! trip is then the engine's own measurement, which may have included other traffic's queue, the window
+//! now and then falls below what the path seems to hold. A shorter round trip can then show.
 
 use xroce_transport::Nanos;
 
@@ -17,6 +19,9 @@ use super::{LongPath, Round};
 const ROUNDS: usize = 8;
 /// After a loss, the ceiling takes this many round trips to rise by a short path's window.
 const RECOVERY: u32 = 32;
+/// Of each so many rounds, the last few time the path anew. A queue takes two of them to drain.
+const CYCLE: u32 = 40;
+const TIMING_ROUNDS: u32 = 3;
 
 #[derive(Debug)]
 pub(super) struct Growth {
@@ -29,12 +34,14 @@ pub(super) struct Growth {
     ceiling: Option<u32>,
     /// What is added in this round.
     more: u32,
+    /// The place of this round in the cycle.
+    phase: u32,
 }
 
 impl Growth {
     /// For receivers whose rings hold the largest window.
     pub fn new(path: LongPath) -> Self {
-        Self { path, delivered: [0; ROUNDS], may_queue: true, ceiling: None, more: 0 }
+        Self { path, delivered: [0; ROUNDS], may_queue: true, ceiling: None, more: 0, phase: 0 }
     }
 
     /// For receivers with the usual rings.
@@ -64,7 +71,21 @@ impl Growth {
         let wanted = on_the_path.saturating_mul(if self.may_queue { 2 } else { 1 });
         self.ceiling = self.ceiling.map(|ceiling| self.next_ceiling(ceiling, round));
         self.more = wanted.min(self.ceiling.unwrap_or(u32::MAX));
-        self.path.least.saturating_add(self.more).min(self.path.most).max(1)
+        self.phase = (self.phase + 1) % CYCLE;
+        let window = self.path.least.saturating_add(self.more).min(self.path.most);
+        window.saturating_sub(self.narrowing()).max(self.path.least / 8).max(1)
+    }
+
+    /// What is taken off the window in this round, to time the path anew.
+    fn narrowing(&self) -> u32 {
+        let deepest = self.path.least + self.path.least / 2;
+        match self.phase {
+            _ if self.ceiling.is_none() || self.more == 0 => 0,
+            phase if phase >= CYCLE - TIMING_ROUNDS => deepest,
+            // It opens in two steps, since each leaves as a burst.
+            0 => deepest / 2,
+            _ => 0,
+        }
     }
 
     /// What the path has held at best, or 0 if the usual window is enough for it.

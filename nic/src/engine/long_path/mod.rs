@@ -14,6 +14,8 @@ use super::{Engine, VerbsError};
 use growth::Growth;
 use survey::{Survey, Verdict};
 
+/// How often to look whether a short path's window still has QPs.
+const SHORT_ROUND: Nanos = 1_000_000_000;
 /// Each of these makes an RC requester go back.
 const SETBACKS: [Counter; 4] = [
     Counter::PacketSeqErr,
@@ -66,6 +68,8 @@ struct Round {
 enum Stage {
     Survey(Survey),
     Growth(Growth),
+    /// This is remembered, since a QP that joins later would time only the others' queue.
+    Short,
 }
 
 #[derive(Debug)]
@@ -82,8 +86,8 @@ struct Followed {
 }
 
 impl Followed {
-    /// Ends a round, and plans the next. False if the path has turned out to be short.
-    fn end_round(&mut self, now: Nanos, totals: Totals, least_round_trip: Option<Nanos>) -> bool {
+    /// Ends a round, and plans the next.
+    fn end_round(&mut self, now: Nanos, totals: Totals, least_round_trip: Option<Nanos>) {
         let before = std::mem::replace(&mut self.at_round_start, totals);
         let elapsed = now - std::mem::replace(&mut self.round_start, now);
         let round = Round {
@@ -104,7 +108,7 @@ impl Followed {
             Stage::Survey(survey) => {
                 self.packets = survey.least;
                 match survey.end_round(&round) {
-                    Verdict::Short => return false,
+                    Verdict::Short => self.stage = Stage::Short,
                     Verdict::Long { round_trip } => {
                         let path =
                             LongPath { round_trip, least: survey.least, most: limits::MAX_WINDOW };
@@ -117,8 +121,8 @@ impl Followed {
                     }
                 }
             }
+            Stage::Short => self.round_end = now + SHORT_ROUND,
         }
-        true
     }
 }
 
@@ -192,7 +196,7 @@ impl Engine {
         self.long_paths.followed = all;
     }
 
-    /// False if the window is no longer to be followed.
+    /// False if the window has no QPs left.
     fn end_round(&mut self, now: Nanos, followed: &mut Followed) -> bool {
         followed.qps.retain(|qpn| self.window_of(*qpn).is_some_and(|it| it.0 == followed.peer));
         let Some(member) = followed.qps.iter().copied().min_by_key(|qpn| qpn.get()) else {
@@ -202,9 +206,9 @@ impl Engine {
         // A new map of priorities moves QPs to another group.
         followed.window = window;
         let measured = followed.qps.iter().filter_map(|qpn| self.qp(*qpn).ok()?.least_round_trip());
-        let goes_on = followed.end_round(now, self.totals(window, &followed.qps), measured.min());
+        followed.end_round(now, self.totals(window, &followed.qps), measured.min());
         self.resize_window(member, followed.packets);
-        goes_on
+        true
     }
 
     /// A QP's peer and its window, if it has one.
