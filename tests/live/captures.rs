@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use xroce_transport::wire::{Datagram, FrameMut, Headers, MAX_FRAME};
 use xroce_transport::{PortId, wire::Verb};
 
-use crate::rig::{Lab, XROCE, decode, project, run};
+use crate::rig::{Lab, NOT_AN_ACK, XROCE, decode, project, run};
 
 pub const SHARED: &str = "../shared/captures beside the project";
 
@@ -158,7 +158,8 @@ fn tshark_reads_our_frames_as_we_do_and_without_complaint() {
     require!(has_tshark(), "tshark");
     let lab = Lab::bridged();
     let (mut files, mut opcodes) = (Vec::new(), BTreeSet::new());
-    lab.drop_roce("numgen inc mod 53 == 20");
+    // The first loss is within a WRITE, so the captures have a NAK.
+    lab.drop_roce(&format!("{NOT_AN_ACK} numgen inc mod 53 == 20"));
     for (nth, flags) in [
         "write_bw -s 9001",
         "write_bw -s 9001 --write_with_imm -r 1",

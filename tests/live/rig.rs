@@ -18,6 +18,12 @@ use tempfile::TempDir;
 pub const XROCE: &str = env!("CARGO_BIN_EXE_xroce");
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 
+/// The nftables match for RC's ACKs and NAKs, by the opcode that follows the UDP header.
+pub const AN_ACK: &str = "@th,64,8 == 0x11";
+/// The nftables match for all other RoCE packets. A test that needs a retransmission drops these:
+/// a lost ACK leaves no trace, since the next one covers it.
+pub const NOT_AN_ACK: &str = "@th,64,8 != 0x11";
+
 /// Ends a test that lacks something, and says so. In CI that is a failure.
 macro_rules! require {
     (root) => {
@@ -350,13 +356,16 @@ impl Lab {
         }
     }
 
-    /// Has the bridge drop the RoCE packets that also match `rule`.
+    /// Has the bridge drop the RoCE packets that also match `rule`, and no others.
     pub fn drop_roce(&self, rule: &str) {
-        self.middle.sh(&format!(
-            "nft flush ruleset; nft add table bridge lab
-             nft \"add chain bridge lab forward {{ type filter hook forward priority 0; }}\"
-             nft \"add rule bridge lab forward udp dport 4791 {rule} drop\""
-        ));
+        self.middle.sh("nft flush ruleset; nft add table bridge lab
+             nft \"add chain bridge lab forward { type filter hook forward priority 0; }\"");
+        self.also_drop_roce(rule);
+    }
+
+    /// Adds `rule` to the one that [`Lab::drop_roce`] set.
+    pub fn also_drop_roce(&self, rule: &str) {
+        self.middle.sh(&format!("nft \"add rule bridge lab forward udp dport 4791 {rule} drop\""));
     }
 
     pub fn file(&self, name: &str) -> PathBuf {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::guest::{ADDRESS, Guest};
-use crate::rig::{Lab, Output, Process, XROCE, is_quick};
+use crate::rig::{AN_ACK, Lab, NOT_AN_ACK, Output, Process, XROCE, is_quick};
 
 /// Runs a test with xroce as the client and then as the server. Returns xroce's output and stock
 /// perftest's for each.
@@ -96,7 +96,9 @@ fn rc_recovers_from_loss_in_both_roles() {
     require_guest!();
     let lab = Lab::beside_guest();
     let guest = Guest::boot(&lab);
-    lab.drop_roce("numgen inc mod 307 == 40");
+    // ACKs are counted apart, so that every run loses a packet that must be sent again.
+    lab.drop_roce(&format!("{NOT_AN_ACK} numgen inc mod 307 == 40"));
+    lab.also_drop_roce(&format!("{AN_ACK} numgen inc mod 23 == 7"));
     for test in
         ["write_bw -n 30 -t 4", "send_bw -n 30 -t 4", "read_bw -n 30 -t 4", "atomic_bw -n 400"]
     {
