@@ -88,9 +88,7 @@ impl Ticket {
     pub fn group_id(&self) -> Option<usize> {
         self.group.map(|(id, _)| id)
     }
-}
 
-impl Ticket {
     /// Whether a lane has its place in a queue.
     #[inline]
     pub fn is_waiting(&self, lane: Lane) -> bool {

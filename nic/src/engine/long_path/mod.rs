@@ -89,7 +89,8 @@ impl Followed {
     /// Ends a round, and plans the next.
     fn end_round(&mut self, now: Nanos, totals: Totals, least_round_trip: Option<Nanos>) {
         let before = std::mem::replace(&mut self.at_round_start, totals);
-        let elapsed = now - std::mem::replace(&mut self.round_start, now);
+        let elapsed = now - self.round_start;
+        self.round_start = now;
         let round = Round {
             lasted: elapsed,
             rate: totals.retired.saturating_sub(before.retired) as f64 / elapsed.max(1) as f64,
@@ -144,7 +145,10 @@ impl Engine {
     /// They are RC or MRC QPs in RTS, and the peer's ring holds the largest window.
     #[doc(hidden)]
     pub fn cover_round_trip(&mut self, qps: &[Qpn], path: LongPath) -> Result<(), VerbsError> {
-        qps.iter().try_for_each(|qpn| self.qp(*qpn).map(drop))?;
+        // An unknown QP is refused before any window changes.
+        for qpn in qps {
+            self.qp(*qpn)?;
+        }
         let path = LongPath { round_trip: path.round_trip.max(1), ..path };
         for qpn in qps {
             self.follow(*qpn, Stage::Growth(Growth::new(path)), path.least);
@@ -167,8 +171,7 @@ impl Engine {
             followed.qps.remove(&qpn);
         }
         let known = all.iter().position(|it| it.peer == peer && it.window == window);
-        let index = known.unwrap_or(all.len());
-        if known.is_none() {
+        let index = known.unwrap_or_else(|| {
             all.push(Followed {
                 peer,
                 window,
@@ -180,7 +183,8 @@ impl Engine {
                 at_round_start: self.totals(window, &HashSet::from([qpn])),
             });
             self.long_paths.due = 0;
-        }
+            all.len() - 1
+        });
         all[index].qps.insert(qpn);
         // Going to RTS has lowered the window to the QP's own.
         self.resize_window(qpn, all[index].packets);
@@ -196,9 +200,11 @@ impl Engine {
         self.long_paths.followed = all;
     }
 
-    /// False if the window has no QPs left.
+    /// Ends a window's round and resizes it. Returns false if the window has no QPs left.
     fn end_round(&mut self, now: Nanos, followed: &mut Followed) -> bool {
-        followed.qps.retain(|qpn| self.window_of(*qpn).is_some_and(|it| it.0 == followed.peer));
+        let is_still_connected =
+            |qpn: &Qpn| self.window_of(*qpn).is_some_and(|(peer, _)| peer == followed.peer);
+        followed.qps.retain(is_still_connected);
         let Some(member) = followed.qps.iter().copied().min_by_key(|qpn| qpn.get()) else {
             return false;
         };

@@ -40,6 +40,7 @@ impl Survey {
         Self { least, rate_before: None }
     }
 
+    /// Ends a round, and says what is known of the path by now.
     pub fn end_round(&mut self, round: &Round) -> Verdict {
         let rate_before = self.rate_before.take();
         let Some(round_trip) = round.least_round_trip else {
