@@ -135,7 +135,6 @@ impl QpTable {
         slots[usize::from(index)] = Some(Box::new(slot));
         self.next_index = index.wrapping_add(1);
         self.len += 1;
-        self.scheduler.reserve(self.len);
         self.timers.reserve(index);
         Ok(qpn)
     }
@@ -174,11 +173,11 @@ impl QpTable {
         slot.qp.modify(transition, slot.mrc_params.as_deref(), resources)?;
         match transition {
             Transition::ReadyToReceive(_) => {
-                self.join_window(index, &resources.windows);
+                self.join_queues(index, &resources.windows);
                 self.list_by_peer(index);
             }
             Transition::Reset => {
-                self.leave_window(index, resources);
+                self.leave_queues(index, resources);
                 self.unlist_by_peer(qpn, &old_peer);
             }
             Transition::Init { .. } | Transition::ReadyToSend(_) | Transition::Error => {}
@@ -187,9 +186,10 @@ impl QpTable {
         Ok(())
     }
 
-    /// Notes the window that a QP has joined, if any.
-    fn join_window(&mut self, index: u16, windows: &PeerWindows) {
+    /// Prepares the scheduler's queues for a connected QP, and notes the window that it has joined, if any.
+    fn join_queues(&mut self, index: u16, windows: &PeerWindows) {
         let Some(slot) = self.slots.get_mut(index) else { return };
+        self.scheduler.reserve_for(&slot.qp, self.len);
         let Some(window) = slot.qp.window() else { return };
         match windows[window].queue() {
             Some(queue) => self.scheduler.join(&mut slot.ticket, window, queue),
@@ -198,7 +198,7 @@ impl QpTable {
     }
 
     /// Takes a QP out of the scheduler's queues, and offers others the room that it had in its window.
-    fn leave_window(&mut self, index: u16, resources: &mut Resources) {
+    fn leave_queues(&mut self, index: u16, resources: &mut Resources) {
         let Some(slot) = self.slots.get_mut(index) else { return };
         self.scheduler.leave(index, &mut slot.ticket, &resources.windows);
         if let Some(window) = slot.reserving_window.take() {
@@ -308,7 +308,7 @@ impl QpTable {
     /// Makes the queues of a port that has been added.
     pub fn add_port(&mut self, port: PortId, resources: &Resources) {
         self.scheduler.add_port(port, &resources.ports[port].config.qos);
-        self.scheduler.reserve(self.len);
+        self.scheduler.reserve_datagrams(port, self.len);
     }
 
     /// Moves every QP to the queues that it belongs in, after a port's priorities have changed.
@@ -319,8 +319,8 @@ impl QpTable {
                 continue;
             };
             slot.qp.follow_priorities(resources);
-            self.leave_window(index, resources);
-            self.join_window(index, &resources.windows);
+            self.leave_queues(index, resources);
+            self.join_queues(index, &resources.windows);
             self.refresh(index, resources);
         }
     }

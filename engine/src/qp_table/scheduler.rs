@@ -11,7 +11,7 @@ use std::collections::{HashMap, VecDeque};
 
 use xroce_transport::{
     Arbiter, Lane, Outlet, OutletSet, PeerWindows, PortId, Priorities, PriorityMap, Qos, Qp,
-    QueueId, WindowId,
+    QpType, QueueId, WindowId,
 };
 
 /// The packets that a QP may send in a row.
@@ -158,13 +158,41 @@ impl Scheduler {
         });
     }
 
-    /// Makes room in every queue for this many QPs, so that queueing one never allocates.
-    pub fn reserve(&mut self, qps: usize) {
-        let control_lanes = Lane::ALL.iter().filter(|lane| lane.is_control()).count();
-        let data_lanes = Lane::ALL.len() - control_lanes;
-        for queue in self.ports.iter_mut().flat_map(|port| &mut port.queues) {
-            grow_to(&mut queue.control, qps * control_lanes);
-            grow_to(&mut self.groups[queue.windowless].ready, qps * data_lanes);
+    /// Makes room for `qps` QPs in each queue that a connected QP may wait in, so that queueing never
+    /// allocates.
+    pub fn reserve_for(&mut self, qp: &Qp, qps: usize) {
+        if qp.config().qp_type == QpType::Ud {
+            // Each datagram has a port and a class of its own.
+            for port in 0..self.ports.len() {
+                self.reserve_datagrams(PortId(port as u8), qps);
+            }
+        }
+        for plane in 0..qp.planes().len() as u8 {
+            for lane in Lane::ALL {
+                if let Some(queue) = self.queue_of(qp, Outlet { lane, plane }) {
+                    self.reserve(queue, lane, qps);
+                }
+            }
+        }
+    }
+
+    /// Makes room for the requests of `qps` QPs in every queue of a port.
+    pub fn reserve_datagrams(&mut self, port: PortId, qps: usize) {
+        for priority in 0..8 {
+            self.reserve(QueueId { port, priority }, Lane::Request, qps);
+        }
+    }
+
+    /// Makes room for `qps` QPs where a lane waits in a queue.
+    fn reserve(&mut self, queue: QueueId, lane: Lane, qps: usize) {
+        let queue = &mut self.ports[usize::from(queue.port.0)].queues[queue.priority];
+        // The control lanes share one list, and the lanes of data another.
+        let shares_list = |other: &&Lane| other.is_control() == lane.is_control();
+        let waiters = qps * Lane::ALL.iter().filter(shares_list).count();
+        if lane.is_control() {
+            grow_to(&mut queue.control, waiters);
+        } else {
+            grow_to(&mut self.groups[queue.windowless].ready, waiters);
             // Each QP may have a window of its own.
             grow_to(&mut queue.groups, qps + 1);
         }
