@@ -48,7 +48,7 @@ pub mod wire;
 
 pub use cc::{
     Congestion, CongestionError, CongestionState, DcqcnConfig, DcqcnParams, DcqcnVariant, Mbps,
-    Microseconds, Pacer, PeerWindow, PeerWindows, QueueId, WindowId,
+    Microseconds, Pacer, PathDelay, PeerWindow, PeerWindows, QueueId, WindowId,
 };
 pub use counters::{Counter, CounterKind, Counters};
 pub use host::{Arrival, CqOverrun, Host, PortInfo};
@@ -58,7 +58,7 @@ pub use mrc::{
     MrcParams, MrcStatus, PlaneReport, ProbeAnswer,
 };
 pub use multipath::{
-    Ev, EvCounters, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, MAX_EVS, MrcError,
+    Ev, EvCounters, MrcError, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, MAX_EVS,
 };
 pub use path::{Flow, Path, PortId};
 pub use planes::{MAX_PLANES, PlaneSet};

@@ -1,6 +1,6 @@
 //! The far end of a connection that keeps to one path, as RC and UC do.
 
-use crate::cc::{NotificationPoint, NsccConfig, Setup};
+use crate::cc::{NotificationPoint, NsccConfig, PathDelay, Setup};
 use crate::queue::Context;
 use crate::wire::{FrameMut, Network};
 use crate::{Counter, Host, Nanos, Path, Qpn, Remote};
@@ -15,11 +15,17 @@ pub(crate) struct SinglePath {
 }
 
 /// Describes a path to a congestion controller.
-pub(crate) fn controller_setup(path: &Path, context: &Context, host: &impl Host) -> Setup {
+pub(crate) fn controller_setup(
+    path: &Path,
+    delay: PathDelay,
+    context: &Context,
+    host: &impl Host,
+) -> Setup {
     let port = host.port_info(path.port());
     Setup {
         rate: port.rate,
         full_packet: context.mtu.bytes() as u64,
+        delay,
         dcqcn: port.dcqcn.resolve(port.rate),
         nscc: NsccConfig::default(),
     }

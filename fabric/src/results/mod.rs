@@ -80,7 +80,7 @@ pub enum Remark {
         /// When the first data could arrive.
         first_arrival: f64,
     },
-    /// NSCC takes the delay that a fault adds for a queue.
+    /// The congestion control takes the delay that a fault adds for a queue.
     DelayAsQueue {
         /// What the fault adds to the round trip.
         added_delay: f64,

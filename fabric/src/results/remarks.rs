@@ -1,11 +1,11 @@
 //! Finds the flows whose rates would mislead without a word on their cause.
 
-use xroce_transport::{Congestion, Nanos, QpType};
+use xroce_transport::{Congestion, Nanos};
 
 use super::{FlowResult, Remark, seconds};
 use crate::Case;
 use crate::scenario::{Flow, Verb};
-use crate::traffic::{FlowPath, Platform, RunContext};
+use crate::traffic::{FlowPath, RunContext};
 
 /// A steady rate is above its flow's limit from this share of it on.
 const ABOVE: f64 = 1.001;
@@ -57,20 +57,18 @@ fn delay_as_queue(context: &RunContext<'_>, index: usize, result: &FlowResult) -
     let case = context.case;
     let path = &context.paths[index];
     let flow = &case.flows[index];
-    let is_software = case
-        .software_hosts
-        .as_ref()
-        .is_some_and(|software| software.hosts.contains(&flow.from));
-    let is_published_nscc = flow.qp_type == QpType::Mrc
-        && case.nic.congestion.is_none_or(|chosen| chosen == Congestion::Nscc)
-        && !(context.platform == Platform::Lab || is_software);
+    let keeps_to_least_round_trip = match case.nic.congestion.unwrap_or(flow.qp_type.congestion()) {
+        Congestion::Nscc => !context.is_software(flow.from),
+        Congestion::Swift(_) => true,
+        Congestion::Dcqcn | Congestion::None => false,
+    };
     let possible = path
         .payload_gbps()
         .min(flow.rate.map_or(f64::MAX, |rate| rate.bps() / 1e9));
     let is_slow = result.steady_gbps.unwrap_or(result.gbps) < FULL * possible;
     // NSCC's largest window is for one and a half round trips.
     let added = unknown_delay(context, index);
-    (is_published_nscc && is_slow && added > path.shortest_round_trip / 2).then(|| {
+    (keeps_to_least_round_trip && is_slow && added > path.shortest_round_trip / 2).then(|| {
         Remark::DelayAsQueue {
             added_delay: seconds(added),
             round_trip: seconds(path.shortest_round_trip),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use xroce_transport::wire::TrafficClass;
-use xroce_transport::{Access, Class, EvProfile, Operation, Psn, QpType, RemoteAddress};
+use xroce_transport::{Access, Class, EvProfile, Operation, PathDelay, Psn, QpType, RemoteAddress};
 use xroce_workload::connect::{Connection, ConnectionInfo, PathFinder, QpInfo};
 use xroce_workload::random::mix;
 
@@ -139,6 +139,12 @@ impl Traffic<'_> {
         send.window = at_first.window(case, self.defaults.window);
         send.max_rd_atomic = widest.reads(flow);
         connection.receive.max_dest_rd_atomic = widest.reads(flow);
+        connection.receive.delay = PathDelay {
+            round_trip: Some(widest.shortest_round_trip),
+            has_software_host: [flow.from, flow.to]
+                .into_iter()
+                .any(|host| self.context.is_software(host)),
+        };
         connection.receive.ack_class = nic.ack_dscp.map(|dscp| Class::new(dscp, class.ecn(), None));
     }
 

@@ -65,6 +65,13 @@ impl<'a> RunContext<'a> {
         }
     }
 
+    /// Whether a host runs in software, or is simulated as if it did.
+    pub fn is_software(&self, host: usize) -> bool {
+        let simulated = self.case.software_hosts.as_ref();
+        self.platform == Platform::Lab
+            || simulated.is_some_and(|software| software.hosts.contains(&host))
+    }
+
     /// How much longer the last messages may take for the length of their paths.
     pub fn time_to_empty_paths(&self) -> Nanos {
         const ROUND_TRIPS: Nanos = 16;

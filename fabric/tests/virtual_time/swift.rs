@@ -1,7 +1,7 @@
 //! Swift on RC, against what its paper promises: short queues, full links and fair shares, without any
 //! help from the switches.
 
-use xroce_fabric::results::CaseResult;
+use xroce_fabric::results::{CaseResult, Remark};
 use xroce_fabric::scenario::Source;
 
 use crate::fabrics::{assert_lossless, run_source, share};
@@ -65,9 +65,8 @@ fn the_queue_follows_the_target() {
         assert_full_and_quiet(&result, 0.95);
         peak_queue(&result) / BYTES_PER_US
     });
-    // The rest of the target is the round trip without a queue.
     assert!(
-        (12..=22).contains(&queues[0]) && (52..=62).contains(&queues[1]),
+        (17..=27).contains(&queues[0]) && (57..=67).contains(&queues[1]),
         "{queues:?} µs"
     );
 }
@@ -81,6 +80,15 @@ fn windows_below_one_packet_keep_an_incast_full_and_fair() {
 }
 
 #[test]
+fn below_one_packet_a_host_with_many_qps_gets_no_more_than_one_with_one() {
+    let flows = "flow = [{ from = 'h2-h25', to = 'h1' }, { from = 'h26-h49', to = 'h1', qps = 8 }]";
+    let result = run("swift:target=2us,fs_range=4us", 49, flows, &["switch.buffer=16MB"]);
+    assert_lossless(&result);
+    let [one, eight] = [0, 1].map(|group| share(&result, group, 100.0));
+    assert!((0.85..1.15).contains(&(eight / one)) && one + eight > 0.9, "{one} {eight}");
+}
+
+#[test]
 fn a_flow_that_starts_late_gets_its_share_and_no_more() {
     let flows =
         "flow = [{ from = 'h2-h4', to = 'h1' }, { from = 'h5', to = 'h1', start = '1 ms' }]";
@@ -88,6 +96,36 @@ fn a_flow_that_starts_late_gets_its_share_and_no_more() {
     assert_lossless(&result);
     let rates: Vec<_> = result.flows.iter().map(|flow| flow.steady_gbps.unwrap()).collect();
     assert!(rates.iter().all(|gbps| (20.0..30.0).contains(gbps)), "{rates:?}");
+}
+
+#[test]
+fn with_default_settings_one_flow_keeps_its_rate_on_a_path_of_any_length() {
+    for delay in ["1us", "10us", "100us", "500us"] {
+        for hosts in ["software_hosts=false", "software_hosts=true"] {
+            let delay = format!("topology.delay={delay}");
+            let result = incast("swift", 1, &[&delay, hosts, "duration=20ms"]);
+            assert_lossless(&result);
+            // Swift cannot tell a software host's stall from a queue, and each may halve its window.
+            let least = if hosts.ends_with("true") { 0.6 } else { 0.97 };
+            assert!(share(&result, 0, 100.0) > least, "{delay} {hosts}: {:?}", result.groups);
+        }
+    }
+}
+
+#[test]
+fn an_incast_on_a_long_path_settles_without_pauses() {
+    let result = incast("swift", 4, &["topology.delay=25us", "duration=20ms"]);
+    assert_lossless(&result);
+    assert!(share(&result, 0, 100.0) > 0.95, "{:?}", result.groups);
+    assert!(result.groups[0].fairness.unwrap() > 0.95, "{:?}", result.groups);
+    assert_eq!(result.totals.steady_pauses, 0);
+}
+
+#[test]
+fn a_delay_that_starts_during_the_run_is_named() {
+    let result = incast("swift", 1, &["fault={link='h2', delay='50us', start='1us'}"]);
+    let remarks = &result.flows[0].remarks;
+    assert!(matches!(remarks[..], [Remark::DelayAsQueue { .. }]), "{remarks:?}");
 }
 
 #[test]

@@ -64,8 +64,9 @@ fn describe_remark(remark: &Remark) -> String {
             time(first_arrival)
         ),
         Remark::DelayAsQueue { added_delay, round_trip } => format!(
-            "NSCC keeps to the least round trip, of {}, and takes the {} that a fault adds for a \
-             queue. For a long path, give the fault no start or stop, and put it on every way",
+            "its congestion control keeps to the least round trip, of {}, and takes the {} that a \
+             fault adds for a queue. For a long path, give the fault no start or stop, and put it on \
+             every way",
             time(round_trip),
             time(added_delay)
         ),

@@ -26,6 +26,8 @@ pub(crate) struct Properties {
     /// Whether the controller goes by ACKs. RC then asks for an ACK with every packet and times each,
     /// which it spares other QPs.
     pub needs_acks: bool,
+    /// Whether its limits may have a rate.
+    pub may_pace: bool,
 }
 
 /// What a controller allows.

@@ -113,6 +113,7 @@ const NO_CONTROLLER: Properties = Properties {
     scope: Scope::Qp,
     needs_ecn: false,
     needs_acks: false,
+    may_pace: false,
 };
 
 /// Why a text does not name a congestion controller and its settings.

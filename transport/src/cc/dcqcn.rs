@@ -74,6 +74,7 @@ impl Algorithm for Dcqcn {
         scope: Scope::Qp,
         needs_ecn: true,
         needs_acks: false,
+        may_pace: true,
     };
 
     #[inline]

@@ -30,6 +30,7 @@ pub(crate) use notification_point::NotificationPoint;
 pub use pacer::Pacer;
 pub use params::{DcqcnConfig, DcqcnParams, DcqcnVariant, Mbps, Microseconds};
 pub(crate) use reaction_point::ReactionPoint;
+pub use setup::PathDelay;
 pub(crate) use setup::{NsccConfig, Setup};
 pub use signal::{Ack, Dropped, RoundTrip, Signal};
 pub(crate) use window::Flight;

@@ -24,7 +24,10 @@ struct Controlled {
 #[derive(Debug, Default)]
 pub(crate) struct ReactionPoint {
     controlled: Option<Controlled>,
-    /// Whether the controller holds the QP below line rate.
+    /// Whether any rate that the controller gives is for all the QPs of a window together.
+    shares_rate: bool,
+    /// Whether the controller may hold the QP below line rate. A shared rate always may, since it
+    /// changes with signals that other QPs get.
     is_pacing: bool,
     /// While the pacer holds the next packet back, the time at which to look again.
     blocked_until: Option<Nanos>,
@@ -43,9 +46,11 @@ impl ReactionPoint {
             Scope::Peer => window.map(Location::Window),
         };
         let pacer = Pacer::new(first_rate.unwrap_or(setup.rate), Pacer::CREDIT);
+        let shares_rate = choice.properties().scope == Scope::Peer && choice.properties().may_pace;
         Self {
             controlled: location.map(|controller| Controlled { controller, pacer }),
-            is_pacing: first_rate.is_some(),
+            shares_rate,
+            is_pacing: shares_rate || first_rate.is_some(),
             blocked_until: None,
         }
     }
@@ -61,6 +66,12 @@ impl ReactionPoint {
     #[inline]
     pub fn is_blocked(&self) -> bool {
         self.blocked_until.is_some()
+    }
+
+    /// Whether the QP is blocked by a rate that it shares with the others in its window.
+    #[inline]
+    pub fn blocks_window(&self) -> bool {
+        self.shares_rate && self.is_blocked()
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
@@ -103,6 +114,10 @@ impl ReactionPoint {
 
     fn charge(&mut self, now: Nanos, frame_len: usize, windows: &mut PeerWindows) {
         if let Some(controlled) = &mut self.controlled {
+            if self.shares_rate {
+                // The time since this QP's last frame may have been another's.
+                controlled.pacer.restart(now);
+            }
             controlled.pacer.charge(now, frame_len);
             controlled.tell(now, &Signal::Sent { frame_len }, windows);
             self.follow_rate(now, windows);
@@ -125,7 +140,7 @@ impl ReactionPoint {
             return;
         };
         let Some(rate) = controller.limits().rate else {
-            self.is_pacing = false;
+            self.is_pacing = self.shares_rate;
             self.blocked_until = None;
             return;
         };

@@ -15,10 +15,27 @@ pub(crate) struct Setup {
     pub rate: Rate,
     /// The size of a full packet in bytes, as the transport counts it.
     pub full_packet: u64,
+    /// What is known of the path's delay.
+    pub delay: PathDelay,
     /// DCQCN's parameters, which belong to the QP's port.
     pub dcqcn: DcqcnParams,
     /// NSCC's settings, which users give among MRC's.
     pub nscc: NsccConfig,
+}
+
+/// What is known of a path's delay. A controller that steers by delay needs it to tell distance from
+/// a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PathDelay {
+    /// The round trip without load in nanoseconds, or `None` if the QP's own traffic must show it.
+    pub round_trip: Option<Nanos>,
+    /// Whether an end runs in software, which delays packets even on an idle path.
+    pub has_software_host: bool,
+}
+
+impl PathDelay {
+    /// A path of unknown length, as a real device has until someone measures it.
+    pub const UNKNOWN: Self = Self { round_trip: None, has_software_host: true };
 }
 
 /// NSCC's settings. Times are in nanoseconds. What is `None` follows from the link and the round trip.
@@ -88,6 +105,7 @@ impl Setup {
         Self {
             rate,
             full_packet: 4000,
+            delay: PathDelay::UNKNOWN,
             dcqcn: super::DcqcnConfig::default().resolve(rate),
             nscc: NsccConfig::default(),
         }

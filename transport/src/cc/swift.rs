@@ -9,8 +9,8 @@
 //! is called flow scaling: many flows need a longer queue, and a flow with less than its share then
 //! grows while the others are cut. A window below one packet becomes a rate.
 //!
-//! RoCE's ACKs carry no timestamps or hop counts, so two parts of the paper are missing: the target
-//! does not follow the number of hops, and the hosts' delay counts as the fabric's.
+//! RoCE's ACKs carry no timestamps or hop counts. So where the paper's target has a term for each
+//! hop, ours has the path's round trip without load, and the hosts' delay counts as the fabric's.
 
 use std::fmt;
 use std::str::FromStr;
@@ -29,6 +29,10 @@ use crate::{Nanos, QpType, Rate};
 const DEFAULT_TARGET: f64 = 20_000.0;
 /// On a link that is slower than this, the default target is longer in proportion. That is our choice.
 const REFERENCE_BPS: f64 = 100e9;
+/// The least default target if a host runs in software, in nanoseconds. We chose it in the simulator,
+/// at 100 Gb/s: with half of it one flow loses a tenth to its hosts' stalls, and with twice as much an
+/// incast of 16 brings pauses.
+const SOFTWARE_TARGET: f64 = 100_000.0;
 /// The longest default target, in nanoseconds. With all of flow scaling, a round trip then stays well
 /// below the usual ACK timeout of 67 ms.
 const LONGEST_DEFAULT_TARGET: f64 = 8e6;
@@ -40,6 +44,9 @@ const FULLY_SCALED_CWND: f64 = 0.1;
 const UNSCALED_CWND: f64 = 100.0;
 /// The first window, in packets.
 const INITIAL_CWND: f64 = 12.0;
+/// Our own rule: if more packets than this fit on the path, the first window fills it. A packet for
+/// each round trip could take seconds to get there.
+const LONG_PATH: f64 = 4.0 * INITIAL_CWND;
 /// The smallest window, in packets.
 const MIN_CWND: f64 = 0.01;
 /// Our own rule: a window grows only while it is less than this many times what is in flight. Cuts to
@@ -53,9 +60,9 @@ const LOSSES_BEFORE_RESET: u8 = 5;
 #[serde(default, deny_unknown_fields)]
 #[schemars(extend("unknown" = "there is no setting"))]
 pub struct SwiftConfig {
-    /// The round trip that flows with large windows aim for. It must be longer than the path's round
-    /// trip without load, the hosts' share included. By default it is 20 µs, and longer in proportion on
-    /// a link below 100 Gb/s, up to 8 ms.
+    /// The delay that flows with large windows aim for, beyond the path's round trip without load. By
+    /// default it is 20 µs, and longer in proportion on a link below 100 Gb/s, up to 8 ms. With a host
+    /// in software it is at least 100 µs.
     #[serde(with = "As::<PositiveTime<SECOND>>")]
     pub target: Option<Nanos>,
     /// The most that flow scaling adds to `target` for flows with small windows. By default it is 5
@@ -111,7 +118,7 @@ pub(super) struct Swift {
     link: Rate,
     /// The size of a full packet in bytes.
     full_packet: u64,
-    /// The target before flow scaling, in nanoseconds.
+    /// The delay to aim for before flow scaling, in nanoseconds.
     base_target: f64,
     /// The most that flow scaling adds, in nanoseconds.
     scaling_range: f64,
@@ -119,32 +126,59 @@ pub(super) struct Swift {
     cwnd: f64,
     /// The latest round trip, or the target until there is one.
     rtt: Nanos,
-    /// The least round trip, which is only shown. A flow that starts late has the others' queue in it,
-    /// so a target that followed it would be unfair.
-    least_rtt: Option<Nanos>,
+    /// The path's round trip without load, once that is known.
+    base_rtt: Option<Nanos>,
+    /// Whether `base_rtt` is the least round trip so far. That is the last resort, since a flow that
+    /// starts late has the others' queue in it, and then takes more than its share.
+    measures_base_rtt: bool,
     last_decrease: Option<Nanos>,
     /// The losses since the last ACK.
     losses: u8,
 }
 
+/// The default of [`SwiftConfig::target`], in nanoseconds.
+fn default_target(setup: &Setup) -> f64 {
+    let least = if setup.delay.has_software_host {
+        SOFTWARE_TARGET
+    } else {
+        DEFAULT_TARGET
+    };
+    let scaled = DEFAULT_TARGET * REFERENCE_BPS / setup.rate.bps();
+    scaled.clamp(least, LONGEST_DEFAULT_TARGET)
+}
+
 impl Swift {
     pub fn new(setup: &Setup, config: SwiftConfig) -> Self {
-        let scaled_target = DEFAULT_TARGET * REFERENCE_BPS / setup.rate.bps();
-        let default_target = scaled_target.clamp(DEFAULT_TARGET, LONGEST_DEFAULT_TARGET);
-        let base_target = config.target.map_or(default_target, |target| target as f64);
+        let base_target = config.target.map_or(default_target(setup), |target| target as f64);
         let default_range = DEFAULT_SCALING_RANGE * base_target;
-        Self {
+        let known_rtt = setup.delay.round_trip;
+        let mut swift = Self {
             config,
             link: setup.rate,
             full_packet: setup.full_packet,
             base_target,
             scaling_range: config.fs_range.map_or(default_range, |range| range as f64),
             cwnd: INITIAL_CWND,
-            rtt: base_target as Nanos,
-            least_rtt: None,
+            rtt: known_rtt.unwrap_or(0) + base_target as Nanos,
+            base_rtt: None,
+            measures_base_rtt: known_rtt.is_none(),
             last_decrease: None,
             losses: 0,
+        };
+        if let Some(rtt) = known_rtt {
+            swift.lower_base_rtt(rtt);
         }
+        swift
+    }
+
+    /// Notes that the path's round trip is at most `rtt`. The first such time opens the window to
+    /// fill a long path, unless it has been cut already.
+    fn lower_base_rtt(&mut self, rtt: Nanos) {
+        let on_the_path = (self.link.bytes_in(rtt) / self.full_packet) as f64;
+        if self.base_rtt.is_none() && self.last_decrease.is_none() && on_the_path > LONG_PATH {
+            self.cwnd = self.cwnd.max(on_the_path);
+        }
+        self.base_rtt = Some(self.base_rtt.map_or(rtt, |least| least.min(rtt)));
     }
 
     /// The round trip to aim for at the current window, in nanoseconds. swift.cpp, targetDelay: flow
@@ -152,7 +186,7 @@ impl Swift {
     fn target(&self) -> f64 {
         let scale = |cwnd: f64| 1.0 / cwnd.sqrt() - 1.0 / UNSCALED_CWND.sqrt();
         let share = (scale(self.cwnd) / scale(FULLY_SCALED_CWND)).clamp(0.0, 1.0);
-        self.base_target + share * self.scaling_range
+        self.base_rtt.unwrap_or(0) as f64 + self.base_target + share * self.scaling_range
     }
 
     /// swift.cpp, adjust_cwnd. An ACK that brings no round trip is judged by the latest one.
@@ -160,7 +194,9 @@ impl Swift {
         self.losses = 0;
         if let Some(sample) = ack.round_trip {
             self.rtt = sample.rtt.max(1);
-            self.least_rtt = Some(self.least_rtt.map_or(self.rtt, |least| least.min(self.rtt)));
+            if self.measures_base_rtt {
+                self.lower_base_rtt(self.rtt);
+            }
         }
         let rtt = self.rtt as f64;
         let excess = rtt - self.target();
@@ -202,6 +238,7 @@ impl Algorithm for Swift {
         scope: Scope::Peer,
         needs_ecn: false,
         needs_acks: true,
+        may_pace: true,
     };
 
     fn handle(&mut self, now: Nanos, signal: &Signal) -> Response {
@@ -231,7 +268,7 @@ impl Algorithm for Swift {
         ControllerStatus {
             rate: None,
             window: self.limits().window,
-            base_rtt: self.least_rtt,
+            base_rtt: self.base_rtt,
         }
     }
 }
@@ -240,15 +277,20 @@ impl Algorithm for Swift {
 mod tests {
     use super::*;
     use crate::Congestion;
-    use crate::cc::{Dropped, RoundTrip};
+    use crate::cc::{Dropped, PathDelay, RoundTrip};
 
     const US: Nanos = 1000;
     const PACKET: u64 = 4000;
 
-    /// Swift at 100 Gb/s with a window of this many packets.
+    /// Swift at 100 Gb/s between hardware NICs, on a path with this round trip.
+    fn on_path(round_trip: Option<Nanos>) -> Swift {
+        let delay = PathDelay { round_trip, has_software_host: false };
+        Swift::new(&Setup { delay, ..Setup::for_tests(100.0) }, SwiftConfig::DEFAULT)
+    }
+
+    /// Swift with a window of this many packets, on a path of no length.
     fn swift(cwnd: f64) -> Swift {
-        let swift = Swift::new(&Setup::for_tests(100.0), SwiftConfig::DEFAULT);
-        Swift { cwnd, ..swift }
+        Swift { cwnd, ..on_path(Some(0)) }
     }
 
     fn ack(packets: u32, rtt: Nanos) -> Signal {
@@ -275,6 +317,17 @@ mod tests {
         let targets =
             [400.0, 100.0, 1.0, 0.1, 0.01].map(|cwnd| (swift(cwnd).target() / 1e3).round());
         assert_eq!(targets, [20.0, 20.0, 49.0, 120.0, 120.0]);
+    }
+
+    #[test]
+    fn the_paths_round_trip_is_no_queue_whether_it_is_given_or_measured() {
+        for round_trip in [Some(400 * US), None] {
+            let mut flow = on_path(round_trip);
+            flow.handle(0, &ack(1, 400 * US));
+            assert_eq!((flow.cwnd, flow.target()), (1250.0, 420e3), "{round_trip:?}");
+            flow.handle(0, &ack(1, 840 * US));
+            assert_eq!(flow.cwnd, 750.0, "{round_trip:?}");
+        }
     }
 
     #[test]

@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 
 use super::algorithm::Scope;
 use super::controller::Controller;
-use super::{Ack, Congestion, Dropped, RoundTrip, Setup, Signal};
+use super::{Ack, Congestion, Dropped, PathDelay, RoundTrip, Setup, Signal};
 use crate::{Nanos, QpType};
 
 const FULL_PACKET: u64 = 4000;
@@ -47,6 +47,7 @@ impl Flow {
         let limits = self.controller.limits();
         if let Some(rate) = limits.rate {
             assert!(rate.bps() >= 1.0 && rate <= self.setup.rate, "{choice}: {limits:?}");
+            assert!(choice.properties().may_pace, "{choice} gives a rate");
         }
         if let Some(window) = limits.window {
             assert!((FULL_PACKET..1 << 40).contains(&window), "{choice}: {limits:?}");
@@ -131,6 +132,10 @@ fn any_setup() -> impl Strategy<Value = Setup> {
     (speeds, any::<bool>()).prop_map(|(gbps, is_hardware)| {
         let mut setup = Setup::for_tests(gbps);
         setup.nscc.base_rtt = is_hardware.then_some(BASE_RTT);
+        setup.delay = PathDelay {
+            round_trip: setup.nscc.base_rtt,
+            has_software_host: !is_hardware,
+        };
         setup
     })
 }

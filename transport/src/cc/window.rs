@@ -47,6 +47,8 @@ pub(crate) struct Flight {
     pub packets: u32,
     /// Whether one of those packets has asked for an answer.
     pub awaits_answer: bool,
+    /// Whether the QP's last packet is still being paced to the rate of the window's controller.
+    pub is_paced: bool,
 }
 
 /// Which of the traffic to a peer a window covers.
@@ -124,6 +126,8 @@ pub struct PeerWindow {
     packets: u32,
     /// How many RC members await an answer.
     awaiting_answer: u32,
+    /// How many RC members are held back to the controller's rate.
+    paced: u32,
     /// The sprayed packets in flight on each plane.
     packets_by_plane: [u32; MAX_PLANES],
     /// The packets that have left flight since the window was made.
@@ -150,6 +154,7 @@ impl PeerWindow {
             bytes: 0,
             packets: 0,
             awaiting_answer: 0,
+            paced: 0,
             packets_by_plane: [0; MAX_PLANES],
             retired: 0,
             reserved: 0,
@@ -215,6 +220,10 @@ impl PeerWindow {
     /// How many more full packets the RC members may send.
     #[inline]
     pub fn room(&self) -> u32 {
+        // The rate is for all members together, so the others wait with the one that sent last.
+        if self.paced > 0 {
+            return 0;
+        }
         match self.limit().saturating_sub(self.packets) {
             // The window has shrunk around packets that asked for no ACK, so nothing would open it.
             // One more packet may go, which asks for one, as each does that fills a window.
@@ -245,6 +254,7 @@ impl PeerWindow {
         self.packets = self.packets - before.packets + after.packets;
         self.awaiting_answer -= u32::from(before.awaits_answer);
         self.awaiting_answer += u32::from(after.awaits_answer);
+        self.paced = self.paced - u32::from(before.is_paced) + u32::from(after.is_paced);
         self.bytes = u64::from(self.packets) * self.full_packet;
         self.retired += u64::from(before.packets.saturating_sub(after.packets));
     }

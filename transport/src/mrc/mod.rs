@@ -17,7 +17,7 @@ pub use endpoint::{Endpoint, EndpointConfig, EndpointHost, EndpointMessage, Prob
 use requester::{Env, Requester};
 use responder::Responder;
 
-use crate::cc::{ReactionPoint, Setup, WindowId, WindowKey};
+use crate::cc::{PathDelay, ReactionPoint, Setup, WindowId, WindowKey};
 use crate::queue::{Context, Fatal, Inbound};
 use crate::wire::mrc::Peth;
 use crate::wire::{Bth, FrameMut, Network, Packet, Trimmed, Verb};
@@ -78,6 +78,10 @@ impl Mrc {
         let setup = Setup {
             rate: peer.rate.map_or(own_rate, |peer_rate| peer_rate.min(own_rate)),
             full_packet: full_packet_size(context.mtu),
+            delay: PathDelay {
+                round_trip: config.base_rtt,
+                has_software_host: config.base_rtt.is_none(),
+            },
             dcqcn: host.port_info(remote.path.port()).dcqcn.resolve(own_rate),
             nscc: config.nscc_config(),
         };

@@ -101,7 +101,7 @@ impl Qp {
     /// Tells the QP's window what the QP has in flight.
     #[inline]
     pub fn update_window(&mut self, windows: &mut PeerWindows) {
-        self.transport.update_window(windows);
+        self.transport.update_window(&self.context, windows);
     }
 
     /// Moves the QP to another window if need be, after a port's priorities have changed.

@@ -138,9 +138,9 @@ impl Transport {
     }
 
     #[inline]
-    pub fn update_window(&mut self, windows: &mut PeerWindows) {
+    pub fn update_window(&mut self, context: &Context, windows: &mut PeerWindows) {
         match self {
-            Self::Rc(rc) => rc.update_window(windows),
+            Self::Rc(rc) => rc.update_window(context, windows),
             // MRC tells its window of each packet at once.
             Self::Unconnected | Self::Uc(_) | Self::Ud(_) | Self::Mrc(_) => {}
         }

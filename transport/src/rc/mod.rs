@@ -10,8 +10,9 @@ mod responder;
 use requester::Requester;
 use responder::Responder;
 
-use crate::cc::Flight;
-use crate::cc::{Ack, Dropped, ReactionPoint, RoundTrip, Setup, Signal, WindowKey};
+use crate::cc::{
+    Ack, Dropped, Flight, PathDelay, ReactionPoint, RoundTrip, Setup, Signal, WindowKey,
+};
 use crate::queue::{Context, Fatal, Inbound};
 use crate::single_path::{SinglePath, controller_setup};
 use crate::wire::{FrameMut, Packet};
@@ -27,6 +28,8 @@ const ATOMIC_LEN: usize = 8;
 #[derive(Debug)]
 pub(crate) struct Rc {
     pub peer: SinglePath,
+    /// What is known of the path's delay, for the controller of any window that the QP moves to.
+    delay: PathDelay,
     responder: Responder,
     /// The requester, while the QP is in RTS.
     requester: Option<Requester>,
@@ -53,11 +56,12 @@ impl Rc {
         context: &mut Context,
         host: &mut impl Host,
     ) -> Self {
-        let setup = controller_setup(&remote.path, context, host);
+        let setup = controller_setup(&remote.path, params.delay, context, host);
         let window = join_window(&remote.path, &setup, context, host);
         context.reaction = ReactionPoint::new(context.config.congestion, &setup, Some(window));
         Self {
             peer: SinglePath::new(remote, &setup),
+            delay: params.delay,
             responder: Responder::new(remote.psn, params),
             requester: None,
             window,
@@ -87,7 +91,7 @@ impl Rc {
     /// Moves to the window of the priority that the path has under its port's new map.
     pub fn follow_priorities(&mut self, context: &mut Context, host: &mut impl Host) {
         self.leave_window(host);
-        let setup = controller_setup(&self.peer.path, context, host);
+        let setup = controller_setup(&self.peer.path, self.delay, context, host);
         self.window = join_window(&self.peer.path, &setup, context, host);
         context.reaction.move_to(self.window);
         if let Some(requester) = &self.requester {
@@ -108,10 +112,11 @@ impl Rc {
 
     /// Tells the window what is in flight. That is done once for a run of packets, and not for each.
     #[inline]
-    pub fn update_window(&mut self, windows: &mut PeerWindows) {
+    pub fn update_window(&mut self, context: &Context, windows: &mut PeerWindows) {
         let flight = Flight {
             packets: self.in_flight(),
             awaits_answer: self.requester.as_ref().is_some_and(Requester::awaits_answer),
+            is_paced: context.reaction.blocks_window(),
         };
         windows[self.window].recount(self.counted, flight);
         self.counted = flight;
@@ -202,7 +207,7 @@ impl Rc {
             return;
         };
         let windows = host.windows();
-        self.update_window(windows);
+        self.update_window(context, windows);
         let in_flight = windows[self.window].bytes_in_flight();
         // The window counts every RC packet as a full one.
         let size = context.mtu.bytes() as u64;

@@ -6,7 +6,9 @@ use crate::cc::ReactionPoint;
 use crate::queue::{Context, Fatal, Inbound};
 use crate::single_path::{SinglePath, controller_setup};
 use crate::wire::{Deth, FrameMut, Packet};
-use crate::{Counter, Host, Lane, Operation, Opportunity, PostError, Psn, QpType, Remote, Route};
+use crate::{
+    Counter, Host, Lane, Operation, Opportunity, PathDelay, PostError, Psn, QpType, Remote, Route,
+};
 
 /// A connected UC QP.
 #[derive(Debug)]
@@ -20,7 +22,7 @@ pub(crate) struct Uc {
 impl Uc {
     /// Connects a QP that is going to RTR.
     pub fn connect(remote: &Remote, context: &mut Context, host: &impl Host) -> Self {
-        let setup = controller_setup(&remote.path, context, host);
+        let setup = controller_setup(&remote.path, PathDelay::UNKNOWN, context, host);
         context.reaction = ReactionPoint::new(context.config.congestion, &setup, None);
         Self {
             peer: SinglePath::new(remote, &setup),

@@ -1,7 +1,7 @@
 //! The attributes that a QP is made with, and those that come with each change of its state.
 
 use super::{Access, CqId, PdId, QpError, QpState, SrqId, limits};
-use crate::{Class, Congestion, Mtu, Path, Psn, QpType, Qpn};
+use crate::{Class, Congestion, Mtu, Path, PathDelay, Psn, QpType, Qpn};
 
 /// What is fixed when a QP is made.
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +79,8 @@ pub struct ReceiveParams {
     pub min_rnr_timer: u8,
     /// The class of the QP's ACKs and NAKs. By default they have the path's.
     pub ack_class: Option<Class>,
+    /// What an RC QP's congestion control is told of the path. By default its length is unknown.
+    pub delay: PathDelay,
 }
 
 impl ReceiveParams {
@@ -90,6 +92,7 @@ impl ReceiveParams {
             max_dest_rd_atomic: 16,
             min_rnr_timer: 12,
             ack_class: None,
+            delay: PathDelay::UNKNOWN,
         }
     }
 

@@ -133,6 +133,8 @@ pub fn connect_qp(
     connection.send.timeout = agreement.ack_timeout;
     connection.send.retry_count = settings.qp.retry_count;
     connection.receive.ack_class = ack_class(&settings.qp, agreement.traffic_class);
+    let round_trip = agreement.window.round_trip;
+    connection.receive.delay.round_trip = (round_trip > 0).then_some(round_trip);
     make_ready(device, endpoint, index, connection, paths)
 }
 

@@ -40,6 +40,7 @@ impl Algorithm for Nscc {
         scope: Scope::Peer,
         needs_ecn: true,
         needs_acks: true,
+        may_pace: false,
     };
 
     #[inline]
