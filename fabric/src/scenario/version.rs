@@ -17,7 +17,13 @@ impl Unit for FormatVersion {
 
     fn parse(text: &str) -> Result<u32, String> {
         KnownVersion::parse(text).map_err(|_| {
-            format!("this xroce reads version {FORMAT_VERSION}: a later one needs a newer xroce")
+            if text.parse().is_ok_and(|version: u32| version > FORMAT_VERSION) {
+                format!(
+                    "this xroce reads version {FORMAT_VERSION}: a later one needs a newer xroce"
+                )
+            } else {
+                format!("there is no such version: write {FORMAT_VERSION}")
+            }
         })
     }
 

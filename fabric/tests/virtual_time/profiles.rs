@@ -82,6 +82,7 @@ fn a_mistake_gets_its_line_and_its_cause() {
             "line 2: the path 5f00:2:1:: is not in",
         ),
         ("format_version = 2", "needs a newer xroce"),
+        ("format_version = 0", "there is no such version: write 1"),
     ] {
         let error = read(text).unwrap_err();
         assert!(error.starts_with("p.toml") && error.contains(expected), "{error}");
