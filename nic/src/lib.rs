@@ -67,7 +67,7 @@ pub mod stat;
 mod sys;
 mod types;
 
-pub use datapath::DatapathInfo;
+pub use datapath::{DatapathInfo, RejectedDatapath};
 pub use device::{Device, DeviceConfig, MAX_THREADS, PathConfig, Plane};
 pub use error::Error;
 pub use types::{Datapath, Pausing};
@@ -78,8 +78,8 @@ pub use xroce_engine::{
 pub use xroce_transport::{
     Access, Adjustment, Class, Completion, CompletionKind, Congestion, CongestionState, Counter,
     CounterKind, Counters, CqId, Data, DcqcnConfig, DcqcnParams, DcqcnVariant, Ev, EvCounters,
-    EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, Event, Flow, Gid, MAX_EVS, MAX_PLANES,
-    Mac, MrcConfig, MrcError, MrcOffer, MrcParams, MrcStatus, Mtu, NEVER, Nanos, Operation, Path,
+    EvError, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, Event, Flow, Gid, MAX_EVS,
+    MAX_PLANES, Mac, MrcConfig, MrcOffer, MrcParams, MrcStatus, Mtu, NEVER, Nanos, Operation, Path,
     PdId, PortId, PostError, Priorities, PriorityMap, Psn, Qos, QosError, QpConfig, QpError,
     QpState, QpType, Qpn, Rate, ReceiveParams, Remote, RemoteAddress, SendParams, SendRequest, Sge,
     SrqId, Status, Transition, UdDestination, Weights, cm, limits, wire,

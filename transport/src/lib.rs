@@ -58,7 +58,7 @@ pub use mrc::{
     MrcParams, MrcStatus, PlaneReport, ProbeAnswer,
 };
 pub use multipath::{
-    Ev, EvCounters, MrcError, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, MAX_EVS,
+    Ev, EvCounters, EvError, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, MAX_EVS,
 };
 pub use path::{Flow, Path, PortId};
 pub use planes::{MAX_PLANES, PlaneSet};

@@ -29,13 +29,20 @@ impl Engine {
         self.qps.follow_priorities(port, &mut self.resources);
     }
 
-    /// A port's settings, and DCQCN's parameters at its rate.
+    /// A port's settings.
     ///
     /// # Panics
     /// If there is no such port.
-    pub fn port(&self, port: PortId) -> (&PortConfig, &DcqcnParams) {
-        let port = &self.resources.ports[port];
-        (&port.config, &port.dcqcn)
+    pub fn port_config(&self, port: PortId) -> &PortConfig {
+        &self.resources.ports[port].config
+    }
+
+    /// DCQCN's parameters at a port's rate.
+    ///
+    /// # Panics
+    /// If there is no such port.
+    pub fn port_dcqcn(&self, port: PortId) -> &DcqcnParams {
+        &self.resources.ports[port].dcqcn
     }
 
     /// Makes a port the `own`th of those that send pause frames on one link. `all` has a byte for each.

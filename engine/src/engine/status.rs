@@ -1,6 +1,8 @@
 //! What the engine says of itself.
 
-use xroce_transport::{CongestionState, Counters, Gid, Nanos, PortId, Qp, QpState, QpType, Qpn};
+use xroce_transport::{
+    CongestionState, Counters, Gid, Nanos, PortId, Qp, QpState, QpType, Qpn, QueueId,
+};
 
 use super::Engine;
 use crate::{PriorityCounters, VerbsError};
@@ -17,7 +19,7 @@ pub struct QpStatus {
     /// The peer's address, if the QP is connected.
     pub peer: Option<Gid>,
     /// The port and the priority of the QP's data, if it is connected.
-    pub queue: Option<(PortId, usize)>,
+    pub queue: Option<QueueId>,
     /// The rate and the alpha of the QP's controller, if it steers by those, as DCQCN does.
     pub congestion: Option<CongestionState>,
     /// The window of the QP's controller in bytes, which the other QPs to its peer share.
@@ -79,7 +81,7 @@ impl Engine {
             qp_type: qp.config().qp_type,
             state: qp.state(),
             peer: qp.path().map(|path| path.network().destination),
-            queue: self.qps.request_queue(qp).map(|queue| (queue.port, queue.priority)),
+            queue: self.qps.request_queue(qp),
             congestion: controller.rate,
             window: controller.window,
             base_rtt: controller.base_rtt,

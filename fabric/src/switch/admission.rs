@@ -6,7 +6,7 @@ use xroce_transport::{Class, Nanos};
 
 use super::Switch;
 use super::places::{Origin, PriorityGroup, QueueId};
-use super::policy::Trimming;
+use super::policy::{ClassMtu, Trimming};
 use super::port::QueuedFrame;
 use crate::counters::Count;
 use crate::frame::Headers;
@@ -53,7 +53,7 @@ impl Switch {
         if let Some(reason) = self.ports[queue.port].discards(queue.priority) {
             return Some(reason);
         }
-        let (priorities, mtu) = self.port_policy(queue.port).class_mtu?;
+        let ClassMtu { priorities, mtu } = self.port_policy(queue.port).class_mtu?;
         let is_too_long = priorities.has(queue.priority)
             && Headers::ip_of(frame).is_some_and(|ip| frame.len() - ip.start > mtu);
         is_too_long.then_some(Count::DropBadFrame)

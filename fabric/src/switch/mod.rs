@@ -39,7 +39,8 @@ use xroce_transport::{Gid, Mac, Nanos};
 pub use crate::counters::Count;
 pub(crate) use places::QueueId;
 pub use policy::{
-    Balancing, Ecn, FastCnp, Pfc, Policy, PortSpec, Rewrite, SwitchSpec, Trimming, Watchdog,
+    Balancing, ClassMtu, Ecn, FastCnp, Pfc, Policy, PortSpec, Rewrite, SwitchSpec, Thresholds,
+    Trimming, Watchdog,
 };
 pub(crate) use routes::{Networks, RouteTable};
 pub use srv6::{ADJACENCY, DECAPSULATE};

@@ -13,14 +13,32 @@ use ipnet::IpNet;
 /// How long a live neighbour may take to obey a pause, since it may have to wait for a core.
 const LIVE_RESPONSE_TIME: Nanos = 100_000_000;
 
+/// The queue depths in bytes between which the probability of a mark rises.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Thresholds {
+    /// Up to this depth nothing is marked.
+    pub kmin: u64,
+    /// Beyond this depth everything is marked.
+    pub kmax: u64,
+}
+
+/// Queues with an MTU of their own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ClassMtu {
+    /// The queues.
+    pub priorities: Priorities,
+    /// They drop IP packets of more than this many bytes.
+    pub mtu: usize,
+}
+
 /// WRED with ECN: how likely a queue is to mark a packet, by its depth.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Ecn {
     /// The queues that mark.
     pub priorities: Priorities,
-    /// The queue depths between which the probability rises. By default 100 and 400 KB for each
-    /// 25 Gb/s of the port, as in HPCC, and at least 20 and 80 KB.
-    pub thresholds: Option<(u64, u64)>,
+    /// By default these are 100 and 400 KB for each 25 Gb/s of the port, as in HPCC, and at least
+    /// 20 and 80 KB.
+    pub thresholds: Option<Thresholds>,
     /// The probability at Kmax. Above that, it is 1.
     pub pmax: f64,
     /// Whether marks go by the queue that a packet finds, rather than the one that it leaves.
@@ -51,9 +69,9 @@ impl Ecn {
     /// The probability of a mark at a queue of `depth` bytes on a port of this rate.
     #[inline]
     pub(super) fn probability(&self, depth: u64, rate: Rate) -> f64 {
-        let (kmin, kmax) = self.thresholds.unwrap_or_else(|| {
+        let Thresholds { kmin, kmax } = self.thresholds.unwrap_or_else(|| {
             let kmin = ((rate.bps() / 25e9 * 100e3) as u64).max(20_000);
-            (kmin, 4 * kmin)
+            Thresholds { kmin, kmax: 4 * kmin }
         });
         if depth <= kmin {
             0.0
@@ -278,8 +296,8 @@ pub struct Policy {
     pub csig: bool,
     /// What the switch rewrites in the packets that leave, if anything.
     pub rewrite: Option<Rewrite>,
-    /// Queues that drop IP packets of more than this many bytes.
-    pub class_mtu: Option<(Priorities, usize)>,
+    /// The queues that drop long packets, if any do.
+    pub class_mtu: Option<ClassMtu>,
     /// The block of the uSIDs.
     pub usid_block: UsidBlock,
     /// The widths of the fields of a structured EV: the leaves', then the spines'.

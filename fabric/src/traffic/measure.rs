@@ -133,7 +133,7 @@ impl Traffic<'_> {
                 let status = engine.qp_status(now, qp)?;
                 let of_priority = status
                     .queue
-                    .map(|(port, priority)| engine.priority_counters(now, port)[priority]);
+                    .map(|queue| engine.priority_counters(now, queue.port)[queue.priority]);
                 tracer
                     .trace
                     .record_counted_at(time, counted_at, &label, &status, of_priority.as_ref())

@@ -2,6 +2,7 @@
 
 use xroce_fabric::Scenario;
 use xroce_fabric::scenario::{BUILT_IN, PathProfile, Source};
+use xroce_fabric::switch::Thresholds;
 
 const PLAIN: &str = r#"duration = "1.5 ms"
 [topology]
@@ -29,7 +30,10 @@ fn strings(texts: &[&str]) -> Vec<String> {
 fn every_way_of_typing_it_gives_the_same_scenario() {
     let plain = read(PLAIN).unwrap();
     assert_eq!(plain.cases[0].duration, 1_500_000);
-    assert_eq!(plain.cases[0].policy.ecn.unwrap().thresholds, Some((150_000, 1 << 20)));
+    assert_eq!(
+        plain.cases[0].policy.ecn.unwrap().thresholds,
+        Some(Thresholds { kmin: 150_000, kmax: 1 << 20 })
+    );
     let changes = [
         ("\n", "\r\n"),
         ("\n", "\r"),
@@ -291,7 +295,7 @@ fn cases_and_settings_change_only_what_they_name() {
     let scenario = Scenario::read(&source).unwrap();
     let marking = |scenario: &Scenario| {
         let ecns = scenario.cases.iter().flat_map(|case| case.policy.ecn);
-        let kmin_and_pmax = ecns.map(|ecn| (ecn.thresholds.unwrap().0, ecn.pmax));
+        let kmin_and_pmax = ecns.map(|ecn| (ecn.thresholds.unwrap().kmin, ecn.pmax));
         kmin_and_pmax.collect::<Vec<_>>()
     };
     assert_eq!(marking(&scenario), [(150_000, 0.5), (1000, 0.5)]);

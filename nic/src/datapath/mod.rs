@@ -26,13 +26,22 @@ use crate::{Datapath, Error};
 /// How many frames the receive ring of a packet socket on an interface holds at least.
 const PACKET_RING: usize = 1024;
 
+/// A datapath that was tried and did not work.
+#[derive(Clone, Debug)]
+pub struct RejectedDatapath {
+    /// Which one it was.
+    pub datapath: Datapath,
+    /// Why it failed.
+    pub reason: String,
+}
+
 /// The datapath that a device got, and what it had to settle for.
 #[derive(Clone, Debug)]
 pub struct DatapathInfo {
     /// The datapath that is in use.
     pub datapath: Datapath,
-    /// The better datapaths that were tried, each with the reason that it failed.
-    pub rejected: Vec<(Datapath, String)>,
+    /// The better datapaths that were tried.
+    pub rejected: Vec<RejectedDatapath>,
     /// The largest RoCE MTU that the interface and the datapath carry.
     pub mtu: Mtu,
     /// Why `mtu` is less than the interface alone would allow, if it is.
@@ -112,7 +121,9 @@ impl LinkRequest<'_> {
                 };
                 match attempt {
                     Ok(links) => return self.complete(links, steering.ok(), datapath, rejected),
-                    Err(reason) if choice == Choice::Automatic => rejected.push((datapath, reason)),
+                    Err(reason) if choice == Choice::Automatic => {
+                        rejected.push(RejectedDatapath { datapath, reason })
+                    }
                     Err(reason) => {
                         let interface = self.port.name.clone();
                         return Err(Error::Datapath { interface, datapath, reason });
@@ -157,7 +168,7 @@ impl LinkRequest<'_> {
         links: Vec<impl SocketLink + 'static>,
         steering: Option<Steering>,
         datapath: Datapath,
-        rejected: Vec<(Datapath, String)>,
+        rejected: Vec<RejectedDatapath>,
     ) -> Result<Opened, Error> {
         let info = self.describe(datapath, rejected, links[0].max_frame());
         let mut completed = Vec::new();
@@ -176,7 +187,7 @@ impl LinkRequest<'_> {
     fn describe(
         &self,
         datapath: Datapath,
-        rejected: Vec<(Datapath, String)>,
+        rejected: Vec<RejectedDatapath>,
         max_frame: usize,
     ) -> DatapathInfo {
         let overhead = MAX_FRAME - Mtu::MAX.bytes();

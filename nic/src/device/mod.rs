@@ -89,7 +89,7 @@ impl Device {
     /// Limits the device to `share` of a paced link's rate. The devices of a set start with equal shares.
     pub fn set_share(&mut self, share: f64) {
         for port in (0..self.links.len() as u8).map(PortId) {
-            let config = PortConfig { share, ..self.engine.port(port).0.clone() };
+            let config = PortConfig { share, ..self.engine.port_config(port).clone() };
             self.engine.configure_port(port, config);
         }
     }

@@ -146,7 +146,7 @@ impl Device {
             .push(InterfaceLink { data: Box::new(data), shared, detours: Vec::new() });
         let settings = PortConfig {
             software_pause: false,
-            ..self.engine.port(first.id).0.clone()
+            ..self.engine.port_config(first.id).clone()
         };
         let addresses = self.all_gids();
         let id = self.engine.add_port(LOOPBACK_MAC, &addresses);

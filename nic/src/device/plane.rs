@@ -314,7 +314,7 @@ impl Plane {
 
     /// Starts an LLDP agent. A willing one waits a few seconds for the switch's settings.
     pub(super) fn start_lldp(&mut self, mode: Dcbx, engine: &Engine) -> Result<(), Error> {
-        let qos = engine.port(self.id).0.qos.clone();
+        let qos = engine.port_config(self.id).qos.clone();
         let lldp = self.lldp.insert(LldpPort::open(&self.port, mode, qos)?);
         lldp.await_neighbour(if mode == Dcbx::Willing {
             DCBX_TIMEOUT
@@ -333,7 +333,7 @@ impl Plane {
         }
         let Some(mut qos) = agreed.clone() else { return };
         drop(agreed);
-        let (settings, _) = engine.port(self.id);
+        let settings = engine.port_config(self.id);
         // A physical NIC keeps its own PFC, whatever the switch says.
         if !settings.software_pause {
             qos.pfc = settings.qos.pfc;

@@ -18,7 +18,7 @@ fn named(counters: &Counters) -> impl Iterator<Item = (&'static str, Option<u64>
 fn qp_part(qp: QpStatus, mrc: Option<MrcStatus>) -> Part {
     let mut labels = vec![("qp", qp.qpn.to_string()), ("type", qp.qp_type.to_string())];
     labels.extend(qp.peer.map(|peer| ("peer", peer.to_string())));
-    labels.extend(qp.queue.map(|(_, priority)| ("priority", priority.to_string())));
+    labels.extend(qp.queue.map(|queue| ("priority", queue.priority.to_string())));
     let mut part = Part::new(&labels, named(&qp.counters));
     let mut gauge = |name: &str, value: f64| part.gauges.insert(name.into(), value);
     if let Some(state) = qp.congestion {
@@ -76,7 +76,7 @@ impl Device {
                     rx.pause = Some(0);
                     rx.pause_duration = Some(0);
                 }
-            } else if !self.engine.port(plane.id).0.software_pause {
+            } else if !self.engine.port_config(plane.id).software_pause {
                 HardwarePauses::of(&plane.port.name, plane.driver())
                     .fill_in(&plane.at_start.pauses, &mut counters);
             }
@@ -86,14 +86,19 @@ impl Device {
         others.fold(of_plane(&self.planes[0]), PriorityCounters::add_all)
     }
 
-    /// The settings of the device's first port, and DCQCN's parameters at that port's rate.
-    pub fn settings(&self) -> (&PortConfig, &DcqcnParams) {
-        self.engine.port(self.planes[0].id)
+    /// The settings of the device's first port.
+    pub fn settings(&self) -> &PortConfig {
+        self.engine.port_config(self.planes[0].id)
+    }
+
+    /// DCQCN's parameters at the rate of the device's first port.
+    pub fn dcqcn(&self) -> &DcqcnParams {
+        self.engine.port_dcqcn(self.planes[0].id)
     }
 
     /// Who obeys and sends pause frames.
     pub fn pausing(&self) -> Pausing {
-        if self.settings().0.software_pause {
+        if self.settings().software_pause {
             Pausing::Software
         } else {
             Pausing::Hardware
@@ -109,7 +114,7 @@ impl Device {
     pub fn snapshot(&mut self) -> Snapshot {
         let counters = self.counters();
         let now = self.now();
-        let (config, _) = self.settings();
+        let config = self.settings();
         let mut settings = vec![
             ("datapath", self.datapath().datapath.name().into()),
             ("link_rate", config.rate.to_string()),

@@ -99,7 +99,9 @@ impl HostFacts {
             mtu: interface.mtu,
             roce_mtu: opened.map(|opened| opened.info.mtu),
             datapath: datapath.map_or("none", |chosen| chosen.datapath.name()),
-            rejected_datapaths: rejected.map(|(other, why)| (other.name(), why.clone())).collect(),
+            rejected_datapaths: rejected
+                .map(|tried| (tried.datapath.name(), tried.reason.clone()))
+                .collect(),
             multi_buffer: kernel_has_multi_buffer(&kernel) && !mtu_is_lowered,
             privileges: match privileges.shortfall {
                 None => "enough",

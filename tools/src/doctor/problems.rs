@@ -48,7 +48,9 @@ pub fn of_host(examination: &Examination) -> Vec<String> {
 /// Whether the XDP program on the interface is that of another xroce process, which is no problem.
 fn shares_interface_with_xroce(opened: &OpenedDevice) -> bool {
     let rejected = &opened.device.datapath().rejected;
-    rejected.iter().any(|(_, why)| why.contains("another xroce process"))
+    rejected
+        .iter()
+        .any(|tried| tried.reason.contains("another xroce process"))
 }
 
 fn of_device(examination: &Examination, opened: &OpenedDevice) -> Vec<String> {

@@ -3,7 +3,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Ev, MrcError};
+use super::{Ev, EvError};
 use crate::Gid;
 use crate::wire::{Srh, UsidPath};
 
@@ -62,15 +62,15 @@ impl EvField {
     }
 
     /// Checks the `nth` field of a format, counting from 1.
-    fn check(&self, nth: usize) -> Result<(), MrcError> {
+    fn check(&self, nth: usize) -> Result<(), EvError> {
         let used = u64::from(self.init | self.mask);
         if !(1..=32).contains(&self.width) || used >> self.width != 0 {
-            return Err(MrcError(format!(
+            return Err(EvError(format!(
                 "field {nth} needs a width of 1 to 32 bits that holds its init and its mask"
             )));
         }
         if self.range().is_empty() || self.range().end() >> self.mask.count_ones() != 0 {
-            return Err(MrcError(format!(
+            return Err(EvError(format!(
                 "field {nth} needs min at most max, and a mask with bits enough for max"
             )));
         }
@@ -87,7 +87,7 @@ pub struct EvFormat {
 
 impl EvFormat {
     /// A format of these fields, from the top bit down.
-    pub fn new(mode: EvMode, fields: Vec<EvField>) -> Result<Self, MrcError> {
+    pub fn new(mode: EvMode, fields: Vec<EvField>) -> Result<Self, EvError> {
         for (nth, field) in (1..).zip(&fields) {
             field.check(nth)?;
         }
@@ -99,7 +99,7 @@ impl EvFormat {
             EvMode::Srv6 => 256,
         };
         if !(1..=most).contains(&bits) {
-            return Err(MrcError(format!(
+            return Err(EvError(format!(
                 "the fields have {bits} bits, and in this mode an EV has 1 to {most}"
             )));
         }

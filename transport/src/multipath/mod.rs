@@ -16,7 +16,7 @@ mod timing;
 
 pub use ev_status::{EvCounters, EvState, EvStatus};
 pub use format::{EvField, EvFormat, EvMode};
-pub use profile::{Ev, EvProfile, MAX_EVS, MrcError};
+pub use profile::{Ev, EvError, EvProfile, MAX_EVS};
 pub(crate) use scoreboard::{Entry, Scoreboard, Stage};
 pub(crate) use spray::{Failure, ProbeClock, SentProbe, Sprayer};
 pub(crate) use timing::{Timing, TimingConfig};

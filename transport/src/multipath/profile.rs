@@ -15,7 +15,7 @@ const PORT_STEP: u16 = 0x278d;
 /// Why a set of EVs, or a format for them, cannot be used.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct MrcError(pub(super) String);
+pub struct EvError(pub(super) String);
 
 /// An entropy value: whatever in a packet decides its path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,7 +91,7 @@ impl EvProfile {
     /// A profile of just these EVs. One with a source route gets its place in the list as its value,
     /// by which a peer with the mirror image of the list answers on the same links. A path that is
     /// listed twice is denied if either entry is.
-    pub fn new(evs: impl IntoIterator<Item = Ev>) -> Result<Self, MrcError> {
+    pub fn new(evs: impl IntoIterator<Item = Ev>) -> Result<Self, EvError> {
         let mut evs: Vec<_> = evs.into_iter().take(MAX_EVS + 1).collect();
         let denied: Vec<_> = evs.iter().copied().filter(|ev| ev.denied).collect();
         for (index, ev) in (0..).zip(&mut evs) {
@@ -111,7 +111,7 @@ impl EvProfile {
         } else {
             return Ok(Self::of_checked(evs.into()));
         };
-        Err(MrcError(problem))
+        Err(EvError(problem))
     }
 
     fn of_checked(evs: Arc<[Ev]>) -> Self {

@@ -90,7 +90,7 @@ impl Port {
     pub fn status(&mut self) -> PortStatus {
         PortStatus {
             is_up: self.is_up(),
-            rate: self.nic.settings().0.rate,
+            rate: self.nic.settings().rate,
             mtu: self.nic.mtu(),
             qkey_violations: Engine::counters(&self.nic)[Counter::DropBadQkey],
         }

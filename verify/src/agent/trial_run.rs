@@ -53,7 +53,7 @@ pub struct TrialRun {
 
 /// Gives the host's port the priorities and the CNP class that the checks expect of it.
 fn configure_port(engine: &mut Engine, settings: &RunSettings) -> Result<PortConfig> {
-    let mut port = engine.port(PORT).0.clone();
+    let mut port = engine.port_config(PORT).clone();
     port.dcqcn.set_named("cnp_dscp", &settings.cnp_dscp.to_string())?;
     // A NIC that pauses in hardware keeps its own priorities.
     if port.software_pause {

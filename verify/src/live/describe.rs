@@ -20,7 +20,7 @@ pub fn describe(device: &Device) -> Result<HostInfo> {
     let hints = LinkHints::parse(&port.alias);
     let nic = NicState::read(interface, &port, driver);
     let tx_ring = driver.tx_ring.unwrap_or(0) as usize;
-    let mut info = HostInfo::of_nic(device.settings().0, &nic, device.datapath().datapath, tx_ring);
+    let mut info = HostInfo::of_nic(device.settings(), &nic, device.datapath().datapath, tx_ring);
 
     // A virtual function, or old firmware, lacks counters that its driver otherwise has.
     let counters = HardwarePauses::of(&port.name, driver).priorities;

@@ -140,7 +140,7 @@ impl Machine {
         rng: &mut ChaCha8Rng,
     ) -> (Self, HostInfo) {
         let mut engine = network.engine(index);
-        let mut config = engine.port(PORT).0.clone();
+        let mut config = engine.port_config(PORT).clone();
         let Installed { hardware, info } = install(model, case, &mut config);
         let mut nic = None;
         let mut clock = Clock::default();

@@ -128,7 +128,7 @@ pub fn addresses(device: &Device, first: IpAddr) -> Result<Vec<IpAddr>, Error> {
 
 /// The rate of all of a device's planes together.
 pub fn link_rate(device: &Device) -> Rate {
-    let rate_of = |plane| device.port(PortId(plane)).0.rate.bps();
+    let rate_of = |plane| device.port_config(PortId(plane)).rate.bps();
     Rate::from_bps((0..device.planes().len() as u8).map(rate_of).sum())
 }
 

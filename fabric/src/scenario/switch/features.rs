@@ -8,7 +8,7 @@ use xroce_transport::{Class, Nanos, Priorities};
 
 use super::units::{DscpMask, Factor};
 use crate::scenario::units::{Dscp, PriorityList};
-use crate::switch::{Ecn, FastCnp, Pfc, Rewrite, Trimming, Watchdog};
+use crate::switch::{Ecn, FastCnp, Pfc, Rewrite, Thresholds, Trimming, Watchdog};
 
 /// The priority that RoCE usually has.
 const ROCE_PRIORITY: usize = 3;
@@ -93,9 +93,9 @@ impl EcnKeys {
             &["kmin", "kmax"],
             "give both kmin and kmax, or neither",
         );
-        let thresholds = self.kmin.zip(self.kmax);
+        let thresholds = self.kmin.zip(self.kmax).map(|(kmin, kmax)| Thresholds { kmin, kmax });
         rules.require(
-            thresholds.is_none_or(|(kmin, kmax)| kmin <= kmax),
+            thresholds.is_none_or(|Thresholds { kmin, kmax }| kmin <= kmax),
             &["kmax", "kmin"],
             "kmax is below kmin: it must be at least as large",
         );

@@ -14,7 +14,7 @@ use self::features::{
     ClassMtuKeys, EcnKeys, FastCnpKeys, PfcKeys, RewriteKeys, TrimmingKeys, WatchdogKeys,
 };
 use self::units::{BufferSize, EvFields, Factor, LldpInterval};
-use crate::switch::{Balancing, Policy};
+use crate::switch::{Balancing, ClassMtu, Policy};
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -119,7 +119,10 @@ impl SwitchKeys {
             trimming: if_on(&self.trimming, TrimmingKeys::read),
             csig: self.csig,
             rewrite: if_on(&self.rewrite, RewriteKeys::read),
-            class_mtu: if_on(&self.class_mtu, |keys| (keys.priorities, keys.mtu)),
+            class_mtu: if_on(&self.class_mtu, |keys| ClassMtu {
+                priorities: keys.priorities,
+                mtu: keys.mtu,
+            }),
             usid_block: self.usid_block,
             ev_fields: self.ev_fields,
             balancing: self.load_balancing,

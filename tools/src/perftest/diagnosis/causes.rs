@@ -64,7 +64,7 @@ impl DiagnosisKind {
 
 /// Says so if the priority of `path` is lossy while others are not, which is seldom meant.
 pub fn uncovered_priority(device: &Device, path: &Path) -> Option<Diagnosis> {
-    let (port, _) = device.settings();
+    let port = device.settings();
     let pfc = port.qos.pfc;
     let priority = port.qos.map.priority(path.network().class());
     if pfc.is_empty() || pfc.has(priority) {

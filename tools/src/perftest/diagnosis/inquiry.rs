@@ -234,7 +234,7 @@ impl<'a> Inquiry<'a> {
             None => BothDirections::from_own_counters(&qp_counters, &totals.ours),
         };
         let traffic = &peer.plan().traffic;
-        let (port, _) = pollers.main.device.settings();
+        let port = pollers.main.device.settings();
         let rate = PROBE_RATE.min(port.rate.bps() / 4.0);
         let headers = path.overhead(traffic.qp_type) + extended_headers_len(traffic);
         let plan = SurveyPlan {

@@ -136,7 +136,7 @@ impl Recorder {
         let of_all_threads = self.priorities.iter().copied().reduce(PriorityCounters::add_all);
         let of_all_threads = of_all_threads.unwrap_or_default();
         for qp in &sample.qps {
-            let of_priority = qp.status.queue.map(|(_port, priority)| &of_all_threads[priority]);
+            let of_priority = qp.status.queue.map(|queue| &of_all_threads[queue.priority]);
             let time = sample.now - self.start;
             trace.record(time, &self.peer_names[qp.peer], &qp.status, of_priority)?;
         }

@@ -22,7 +22,7 @@ pub struct CongestionInfo {
 
 impl CongestionInfo {
     pub fn new(device: &Device, settings: &Settings) -> Self {
-        let (_, dcqcn) = device.settings();
+        let dcqcn = device.dcqcn();
         let controller = settings.qp.congestion;
         Self {
             name: controller.name(),
@@ -71,7 +71,8 @@ struct PacketPriorities {
 
 impl PacketPriorities {
     fn new(device: &Device, agreement: &Agreement, settings: &Settings) -> Self {
-        let (port, dcqcn) = device.settings();
+        let port = device.settings();
+        let dcqcn = device.dcqcn();
         let is_tagged = device.interface().vlan.is_some();
         let priority_of = |class: Class| {
             // Without a VLAN tag, a packet has no PCP by which it could be classed.
@@ -115,7 +116,7 @@ fn hardware_class(device: &Device, priority: usize) -> Option<String> {
 
 impl PriorityInfo {
     pub fn new(device: &Device, agreement: &Agreement, settings: &Settings) -> Self {
-        let (port, _) = device.settings();
+        let port = device.settings();
         let priorities = PacketPriorities::new(device, agreement, settings);
         Self {
             hardware_class: hardware_class(device, priorities.data),

@@ -41,7 +41,7 @@ impl DatapathInfo {
         let rejected = info
             .rejected
             .iter()
-            .map(|(datapath, reason)| (datapath.name(), reason.clone()));
+            .map(|tried| (tried.datapath.name(), tried.reason.clone()));
         Self {
             name: info.datapath.name(),
             rejected: rejected.collect(),

@@ -99,7 +99,7 @@ pub struct RateInfo {
 
 impl RateInfo {
     pub fn new(device: &Device, path: &Path, agreement: &Agreement) -> Self {
-        let (port, _) = device.settings();
+        let port = device.settings();
         let plan = &agreement.plan;
         let mtu = agreement.mtu.bytes();
         let is_below_mtu = !plan.traffic.runs_all_sizes && plan.size < mtu;

@@ -83,7 +83,7 @@ impl Poller {
 
     /// Gets ready for a size's traffic.
     pub fn prepare(&mut self, mode: PollMode) {
-        let (port, _) = self.device.settings();
+        let port = self.device.settings();
         let is_slow = port.paced && port.rate.bps() <= SLOW_LINK;
         let sleeps = mode.sleeps_when_idle || (is_slow && !mode.measures_latency);
         self.run_loop.idle = if sleeps { SLEEPING } else { POLLING };
