@@ -51,10 +51,6 @@ pub struct OutletSet(u64);
 impl OutletSet {
     /// The empty set.
     pub const NONE: Self = Self(0);
-    /// The lanes that carry data, on every plane.
-    pub const DATA: Self = Self::NONE
-        .with(Lane::Response, PlaneSet::ALL)
-        .with(Lane::Request, PlaneSet::ALL);
 
     /// The set that has, on plane 0, the lanes for which `has` is true.
     #[inline(always)]

@@ -99,26 +99,49 @@ fn a_flow_that_starts_late_gets_its_share_and_no_more() {
 }
 
 #[test]
-fn with_default_settings_one_flow_keeps_its_rate_on_a_path_of_any_length() {
-    for delay in ["1us", "10us", "100us", "500us"] {
+fn with_default_settings_one_flow_fills_a_path_of_any_length() {
+    for delay in ["1us", "10us", "25us", "50us", "100us", "250us"] {
         for hosts in ["software_hosts=false", "software_hosts=true"] {
             let delay = format!("topology.delay={delay}");
-            let result = incast("swift", 1, &[&delay, hosts, "duration=20ms"]);
+            let result = incast("swift", 1, &[&delay, hosts, "duration=60ms"]);
             assert_lossless(&result);
-            // Swift cannot tell a software host's stall from a queue, and each may halve its window.
-            let least = if hosts.ends_with("true") { 0.6 } else { 0.97 };
+            // Software hosts stall for 6% of the time.
+            let least = if hosts.ends_with("true") { 0.9 } else { 0.97 };
             assert!(share(&result, 0, 100.0) > least, "{delay} {hosts}: {:?}", result.groups);
         }
     }
 }
 
 #[test]
-fn an_incast_on_a_long_path_settles_without_pauses() {
-    let result = incast("swift", 4, &["topology.delay=25us", "duration=20ms"]);
-    assert_lossless(&result);
-    assert!(share(&result, 0, 100.0) > 0.95, "{:?}", result.groups);
-    assert!(result.groups[0].fairness.unwrap() > 0.95, "{:?}", result.groups);
-    assert_eq!(result.totals.steady_pauses, 0);
+fn an_incast_on_a_long_path_needs_no_pfc() {
+    for delay in ["3us", "4us", "10us", "25us", "100us"] {
+        let delay = format!("topology.delay={delay}");
+        let result = incast("swift", 16, &[&delay, "switch.pfc=false", "duration=20ms"]);
+        assert_full_and_quiet(&result, 0.95);
+    }
+}
+
+#[test]
+fn a_small_window_holds_back_no_read_data_and_read_data_no_requests() {
+    // The delay takes the window of h2's WRITEs to its smallest, and h2 then answers h1's READs.
+    let delay = "fault = [{ link = 'h2', delay = '200us', start = '1ms', stop = '10ms' }]";
+    let read = "{ from = 'h2', to = 'h1', operation = 'read', start = '8ms' }";
+    for write_stops in ["3ms", "60ms"] {
+        let write = format!("{{ from = 'h2', to = 'h1', size = '4KiB', stop = '{write_stops}' }}");
+        let result = run(
+            "swift",
+            2,
+            &format!(
+                "{delay}
+flow = [{write}, {read}]"
+            ),
+            &["duration=60ms"],
+        );
+        assert_lossless(&result);
+        let [written, read] = [0, 1].map(|group| share(&result, group, 100.0));
+        let fair = if write_stops == "3ms" { 1.0 } else { 0.5 };
+        assert!((read - fair).abs() < 0.05 && written > 0.95 - fair, "{written} {read}");
+    }
 }
 
 #[test]

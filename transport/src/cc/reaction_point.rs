@@ -3,7 +3,7 @@
 use super::algorithm::{ControllerStatus, Response, Scope};
 use super::controller::Controller;
 use super::{Congestion, Pacer, PeerWindows, Setup, Signal, WindowId};
-use crate::{NEVER, Nanos, Rate};
+use crate::{Lane, NEVER, Nanos, Rate};
 
 /// Where a QP's controller is kept.
 #[derive(Debug)]
@@ -62,7 +62,14 @@ impl ReactionPoint {
         }
     }
 
-    /// Whether the pacer holds the QP's next packet of data back.
+    /// Whether the controller's rate applies to a lane. A shared rate follows the ACKs of requests, so
+    /// nothing would ever raise it for responses. The peer's window holds those back.
+    #[inline]
+    pub fn paces(&self, lane: Lane) -> bool {
+        !(lane.is_control() || self.shares_rate && lane == Lane::Response)
+    }
+
+    /// Whether the pacer holds back the lanes that it [`paces`](Self::paces).
     #[inline]
     pub fn is_blocked(&self) -> bool {
         self.blocked_until.is_some()
@@ -104,10 +111,10 @@ impl ReactionPoint {
         response
     }
 
-    /// Accounts for a frame of data that leaves now.
+    /// Accounts for a frame that leaves now.
     #[inline]
-    pub fn sent(&mut self, now: Nanos, frame_len: usize, windows: &mut PeerWindows) {
-        if self.is_pacing {
+    pub fn sent(&mut self, now: Nanos, lane: Lane, frame_len: usize, windows: &mut PeerWindows) {
+        if self.is_pacing && self.paces(lane) {
             self.charge(now, frame_len, windows);
         }
     }

@@ -44,9 +44,11 @@ const FULLY_SCALED_CWND: f64 = 0.1;
 const UNSCALED_CWND: f64 = 100.0;
 /// The first window, in packets.
 const INITIAL_CWND: f64 = 12.0;
-/// Our own rule: if more packets than this fit on the path, the first window fills it. A packet for
-/// each round trip could take seconds to get there.
-const LONG_PATH: f64 = 4.0 * INITIAL_CWND;
+/// Our own rule, after NSCC's fast increase: once a whole window has met no queue, each round trip adds
+/// this share of the window. One packet for each would take seconds to fill a long path.
+const FAST_INCREASE: f64 = 0.25;
+/// A packet has met no queue if its delay is less than this share of the target.
+const NO_QUEUE: f64 = 0.5;
 /// The smallest window, in packets.
 const MIN_CWND: f64 = 0.01;
 /// Our own rule: a window grows only while it is less than this many times what is in flight. Cuts to
@@ -134,6 +136,8 @@ pub(super) struct Swift {
     last_decrease: Option<Nanos>,
     /// The losses since the last ACK.
     losses: u8,
+    /// How many packets in a row have met no queue.
+    unqueued: f64,
 }
 
 /// The default of [`SwiftConfig::target`], in nanoseconds.
@@ -152,7 +156,7 @@ impl Swift {
         let base_target = config.target.map_or(default_target(setup), |target| target as f64);
         let default_range = DEFAULT_SCALING_RANGE * base_target;
         let known_rtt = setup.delay.round_trip;
-        let mut swift = Self {
+        Self {
             config,
             link: setup.rate,
             full_packet: setup.full_packet,
@@ -160,25 +164,12 @@ impl Swift {
             scaling_range: config.fs_range.map_or(default_range, |range| range as f64),
             cwnd: INITIAL_CWND,
             rtt: known_rtt.unwrap_or(0) + base_target as Nanos,
-            base_rtt: None,
+            base_rtt: known_rtt,
             measures_base_rtt: known_rtt.is_none(),
             last_decrease: None,
             losses: 0,
-        };
-        if let Some(rtt) = known_rtt {
-            swift.lower_base_rtt(rtt);
+            unqueued: 0.0,
         }
-        swift
-    }
-
-    /// Notes that the path's round trip is at most `rtt`. The first such time opens the window to
-    /// fill a long path, unless it has been cut already.
-    fn lower_base_rtt(&mut self, rtt: Nanos) {
-        let on_the_path = (self.link.bytes_in(rtt) / self.full_packet) as f64;
-        if self.base_rtt.is_none() && self.last_decrease.is_none() && on_the_path > LONG_PATH {
-            self.cwnd = self.cwnd.max(on_the_path);
-        }
-        self.base_rtt = Some(self.base_rtt.map_or(rtt, |least| least.min(rtt)));
     }
 
     /// The round trip to aim for at the current window, in nanoseconds. swift.cpp, targetDelay: flow
@@ -195,23 +186,38 @@ impl Swift {
         if let Some(sample) = ack.round_trip {
             self.rtt = sample.rtt.max(1);
             if self.measures_base_rtt {
-                self.lower_base_rtt(self.rtt);
+                self.base_rtt = Some(self.base_rtt.map_or(self.rtt, |least| least.min(self.rtt)));
             }
         }
         let rtt = self.rtt as f64;
         let excess = rtt - self.target();
         let packets = f64::from(ack.packets);
         let used = ack.in_flight as f64 / self.full_packet as f64 + packets;
+        let delay = rtt - self.base_rtt.unwrap_or(0) as f64;
+        self.unqueued = if delay < NO_QUEUE * self.base_target {
+            self.unqueued + packets
+        } else {
+            0.0
+        };
         if excess >= 0.0 {
             self.decrease(now, (self.config.beta * excess / rtt).min(self.config.max_mdf));
         } else if self.cwnd < HEADROOM * used {
             self.cwnd += f64::from(self.config.ai) * packets / self.cwnd.max(1.0);
+            if self.unqueued > self.cwnd.max(INITIAL_CWND) && !self.fills_path() {
+                self.cwnd += FAST_INCREASE * packets;
+            }
         }
+    }
+
+    /// Whether the window is as much as the link carries in the latest round trip.
+    fn fills_path(&self) -> bool {
+        self.cwnd * self.full_packet as f64 >= self.link.bytes_in(self.rtt) as f64
     }
 
     /// swift.cpp, doNextEvent.
     fn handle_loss(&mut self, now: Nanos) {
         self.losses = self.losses.saturating_add(1);
+        self.unqueued = 0.0;
         if self.losses >= LOSSES_BEFORE_RESET {
             self.cwnd = MIN_CWND;
         } else {
@@ -323,11 +329,27 @@ mod tests {
     fn the_paths_round_trip_is_no_queue_whether_it_is_given_or_measured() {
         for round_trip in [Some(400 * US), None] {
             let mut flow = on_path(round_trip);
-            flow.handle(0, &ack(1, 400 * US));
-            assert_eq!((flow.cwnd, flow.target()), (1250.0, 420e3), "{round_trip:?}");
+            flow.handle(0, &ack(12, 400 * US));
+            assert_eq!(flow.cwnd, 13.0, "{round_trip:?}");
+            flow.cwnd = 1000.0;
+            assert_eq!(flow.target(), 420e3, "{round_trip:?}");
             flow.handle(0, &ack(1, 840 * US));
-            assert_eq!(flow.cwnd, 750.0, "{round_trip:?}");
+            assert_eq!(flow.cwnd, 600.0, "{round_trip:?}");
         }
+    }
+
+    #[test]
+    fn a_window_that_meets_no_queue_grows_quickly_until_it_fills_the_path() {
+        let after_30_round_trips = |rtt: Nanos| {
+            let mut flow = on_path(Some(400 * US));
+            for _ in 0..30 {
+                flow.handle(0, &ack(flow.cwnd as u32, rtt));
+            }
+            flow.cwnd
+        };
+        // The path holds 1250 packets.
+        assert!((1250.0..1.25 * 1250.0).contains(&after_30_round_trips(400 * US)));
+        assert!(after_30_round_trips(415 * US) < 43.0);
     }
 
     #[test]

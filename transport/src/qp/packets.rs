@@ -5,7 +5,9 @@ use crate::cc::{Response, Signal};
 use crate::queue::Fatal;
 use crate::unreliable::SendFailure;
 use crate::wire::{Bth, FrameMut, Network, Packet, Service, Verb};
-use crate::{Arrival, Counter, Event, Host, Nanos, Opportunity, Outlet, OutletSet, QpState, Route};
+use crate::{
+    Arrival, Counter, Event, Host, Nanos, Opportunity, Outlet, OutletSet, PlaneSet, QpState, Route,
+};
 
 /// The bits of a P_Key that name its partition. All ones is the default partition.
 const PARTITION_BITS: u16 = 0x7fff;
@@ -123,7 +125,8 @@ impl Qp {
     /// Whether an outlet has a packet that may leave now.
     #[inline(always)]
     pub fn wants(&self, outlet: Outlet) -> bool {
-        let is_held = !outlet.lane.is_control() && self.context.reaction.is_blocked();
+        let reaction = &self.context.reaction;
+        let is_held = reaction.is_blocked() && reaction.paces(outlet.lane);
         !is_held && self.transport.wants(outlet.lane, &self.context).has(outlet.plane)
     }
 
@@ -131,8 +134,16 @@ impl Qp {
     #[inline(always)]
     pub fn ready_outlets(&self) -> OutletSet {
         let wanted = self.transport.ready_outlets(&self.context);
-        if self.context.reaction.is_blocked() {
-            wanted.without(OutletSet::DATA)
+        let reaction = &self.context.reaction;
+        if reaction.is_blocked() {
+            let paced = |lane| {
+                if reaction.paces(lane) {
+                    PlaneSet::ALL
+                } else {
+                    PlaneSet::NONE
+                }
+            };
+            wanted.without(OutletSet::from_fn(paced))
         } else {
             wanted
         }
@@ -163,9 +174,8 @@ impl Qp {
                 return None;
             }
         };
-        if !opportunity.outlet.lane.is_control() {
-            self.context.reaction.sent(opportunity.now, len, host.windows());
-        }
+        let Opportunity { now, outlet, .. } = opportunity;
+        self.context.reaction.sent(now, outlet.lane, len, host.windows());
         self.context.counters.bump(Counter::TxPackets);
         self.context.counters.add(Counter::TxBytes, len as u64);
         Some(len)
