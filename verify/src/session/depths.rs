@@ -13,6 +13,13 @@ const EMPTY_QUEUE_PERCENTILE: f64 = 0.25;
 /// The delays that met no queue lie between these two percentiles, but for outliers.
 const EMPTY_QUEUE_LOW: f64 = 0.02;
 const EMPTY_QUEUE_HIGH: f64 = 0.48;
+/// The bytes that the port sent while a packet waited may differ from those ahead of it by this share,
+/// since the port's capacity is itself measured.
+const WAIT_TOLERANCE: f64 = 0.25;
+/// They may also differ by this many times the resolution of a depth.
+const WAIT_RESOLUTIONS: f64 = 2.0;
+/// A busy period of the queue counts only if this share of its packets waited as long as they should.
+const LEAST_PLAUSIBLE: f64 = 0.95;
 
 /// What a packet's queue depth is worked out from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,10 +127,25 @@ impl Depths {
             timing_error: jitter as f64 * capacity / 8e9,
             ..Self::default()
         };
-        for stay in stays {
-            let ahead = queued_at(stay.entered).saturating_sub(1);
-            depths.on_enqueue.add(ahead * frame, stay.marked);
-            depths.on_dequeue.add(queued_at(stay.left) * frame, stay.marked);
+        let slack = WAIT_RESOLUTIONS * depths.resolution();
+        let ahead_of = |stay: &Stay| queued_at(stay.entered).saturating_sub(1) * frame;
+        let is_plausible = |stay: &&Stay| {
+            let ahead = ahead_of(stay) as f64;
+            let drained = (stay.left - stay.entered) as f64 * capacity / 8e9;
+            (drained - ahead).abs() <= WAIT_TOLERANCE * ahead + slack
+        };
+        stays.sort_by_key(|stay| stay.entered);
+        for period in busy_periods(&stays) {
+            // A packet waits as long as the queue ahead of it takes to drain. Where many seem not to, a
+            // host has stalled or the switch has, and those that still seem to do so by chance.
+            let plausible: Vec<_> = period.iter().filter(is_plausible).collect();
+            if (plausible.len() as f64) < LEAST_PLAUSIBLE * period.len() as f64 {
+                continue;
+            }
+            for stay in plausible {
+                depths.on_enqueue.add(ahead_of(stay), stay.marked);
+                depths.on_dequeue.add(queued_at(stay.left) * frame, stay.marked);
+            }
         }
         depths
     }
@@ -217,6 +239,15 @@ struct Stay {
     entered: Time,
     left: Time,
     marked: bool,
+}
+
+/// Splits stays, which are in their order of entry, wherever the queue was empty.
+fn busy_periods(stays: &[Stay]) -> impl Iterator<Item = &[Stay]> {
+    let mut busy_until = Time::MIN;
+    stays.chunk_by(move |earlier, next| {
+        busy_until = busy_until.max(earlier.left);
+        next.entered < busy_until
+    })
 }
 
 struct SortedTimes(Vec<Time>);

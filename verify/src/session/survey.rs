@@ -32,6 +32,8 @@ const PAST_PLANNED_KMAX: f64 = 1.25;
 const PAST_SATURATION: f64 = 1.3;
 /// How often a trial is tried while the hosts' timing spoils it.
 const ATTEMPTS: usize = 3;
+/// A surge's marks count only if the hosts' timing blurs no more than this share of its depth.
+const MOST_BLUR: f64 = 0.5;
 
 /// With this many marks below Kmax, Pmax is known to a few percent.
 const ENOUGH_MARKS: u64 = 4000;
@@ -122,11 +124,17 @@ impl Session<'_> {
 
         let depth = self.find_clean_depth(&mut setup, &mut survey)?;
         if survey.limit == Limit::Timing {
-            self.add_finding(
-                self.receiver(),
-                "it or a sender stalls, so bursts miss the holds that are to measure them. Give \
-                 each an idle core, or try --no-pause",
-            );
+            let finding = match method {
+                DepthMethod::Order => {
+                    "it or a sender stalls, so bursts miss the holds that are to measure them. Give \
+                     each an idle core, or try --no-pause"
+                }
+                DepthMethod::Delay => {
+                    "it or a sender stalls, so delays do not tell the queue's depth. Give each an \
+                     idle core"
+                }
+            };
+            self.add_finding(self.receiver(), finding);
         }
         self.gather_marks(&mut setup, &mut survey.depths, depth)?;
         Ok(self.cache.survey.insert(Rc::new(survey)).clone())
@@ -227,10 +235,13 @@ impl Session<'_> {
             DepthMethod::Order => Depths::by_order(&outcome, self.margin() as Time),
             DepthMethod::Delay => Depths::by_delay(&outcome, setup.capacity),
         };
-        let missed_every_hold =
-            setup.method == DepthMethod::Order && depths.on_dequeue.total().packets == 0;
-        if missed_every_hold {
+        // Stalls have spoilt every surge.
+        if depths.on_dequeue.total().packets == 0 {
             return Ok(Surged::RanInto(Limit::Timing));
+        }
+        // Such a surge was clean, but its depths are mostly noise. A deeper one may do.
+        if depths.timing_error > MOST_BLUR * depth {
+            depths = Depths::default();
         }
         depths.has_hardware_stamps = outcome.readings[self.receiver()].hardware_stamps;
         Ok(Surged::Cleanly(depths))

@@ -195,6 +195,23 @@ fn a_receiver_that_ends_its_holds_late_does_not_bend_the_curve() {
 }
 
 #[test]
+fn a_receiver_that_stalls_does_not_bend_a_curve_that_is_read_from_delays() {
+    let verdict = |stall: u64| {
+        let run = correct().slow(100).only("ecn-curve");
+        let run = run.with(|run| run.options.may_pause = false);
+        let found = run.with_host("h3", Model::Stalling(stall * MILLISECOND)).go();
+        found.check("ecn-curve").verdict
+    };
+    for stall in [20, 30, 40] {
+        assert_eq!(verdict(stall), Pass, "{stall} ms");
+    }
+    // These are as long as whole surges.
+    for stall in [46, 48, 52, 54, 78, 96] {
+        assert_ne!(verdict(stall), Fail, "{stall} ms");
+    }
+}
+
+#[test]
 fn a_sender_that_gets_no_roce_packets_fails_nothing_on_the_way_back() {
     for (sender, words) in [("h1", "from h3 to h1"), ("h2", "from h3 to h2")] {
         let found = sound().with_host(sender, physical(|nic| nic.keeps_roce = true)).go();
