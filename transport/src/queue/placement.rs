@@ -128,12 +128,18 @@ pub(crate) struct Inbound {
 impl Inbound {
     pub fn new(config: &QpConfig) -> Self {
         let own = || ReceiveQueue::new(config.pd, config.receive_depth, config.max_sge);
+        // A shared queue's lists may be longer than the QP's own.
+        let max_sge = if config.srq.is_some() {
+            limits::MAX_SGE
+        } else {
+            config.max_sge
+        };
         Self {
             source: match config.srq {
                 Some(srq) => ReceiveSource::Shared(srq),
                 None => ReceiveSource::Own(own()),
             },
-            receive: Receive::new(config.pd),
+            receive: Receive::new(config.pd, max_sge),
             has_receive: false,
             message: None,
         }

@@ -1,7 +1,7 @@
 //! The receive queue, which is a QP's own or is shared by several.
 
 use super::ring::{Ring, Rows};
-use crate::{PdId, PostError, Sge, limits};
+use crate::{PdId, PostError, Sge};
 
 /// A receive that has left its queue and is being filled.
 #[derive(Debug)]
@@ -15,12 +15,12 @@ pub struct Receive {
 }
 
 impl Receive {
-    /// An empty receive, with room for the longest list.
-    pub(super) fn new(pd: PdId) -> Self {
+    /// An empty receive, with room for a list of `max_sge` pieces.
+    pub(super) fn new(pd: PdId, max_sge: usize) -> Self {
         Self {
             id: 0,
             pd,
-            sges: Vec::with_capacity(limits::MAX_SGE),
+            sges: Vec::with_capacity(max_sge),
             capacity: 0,
         }
     }
