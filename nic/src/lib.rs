@@ -80,9 +80,9 @@ pub use xroce_transport::{
     CounterKind, Counters, CqId, Data, DcqcnConfig, DcqcnParams, DcqcnVariant, Ev, EvCounters,
     EvError, EvField, EvFormat, EvMode, EvProfile, EvState, EvStatus, Event, Flow, Gid, MAX_EVS,
     MAX_PLANES, Mac, MrcConfig, MrcOffer, MrcParams, MrcStatus, Mtu, NEVER, Nanos, Operation, Path,
-    PdId, PortId, PostError, Priorities, PriorityMap, Psn, Qos, QosError, QpConfig, QpError,
-    QpState, QpType, Qpn, Rate, ReceiveParams, Remote, RemoteAddress, SendParams, SendRequest, Sge,
-    SrqId, Status, Transition, UdDestination, Weights, cm, limits, wire,
+    PathDelay, PdId, PortId, PostError, Priorities, PriorityMap, Psn, Qos, QosError, QpConfig,
+    QpError, QpState, QpType, Qpn, QueueId, Rate, ReceiveParams, Remote, RemoteAddress, SendParams,
+    SendRequest, Sge, SrqId, Status, Transition, UdDestination, Weights, cm, limits, wire,
 };
 
 /// What only xroce's own switch, lab and checks need. It may change in any release.
