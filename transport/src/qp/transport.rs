@@ -17,6 +17,10 @@ use crate::{
 #[derive(Debug)]
 // With a tag of its own, a match need not work the variant out from a niche in RC's fields.
 #[repr(u8)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a box would cost each RC packet a load"
+)]
 pub(super) enum Transport {
     /// The QP has not reached RTR since it was made or reset.
     Unconnected,

@@ -152,6 +152,10 @@ impl SendParams {
 
 /// A change of state, with the attributes that it needs.
 #[derive(Clone, Copy, Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "a transition is passed once and never stored"
+)]
 pub enum Transition {
     /// From any state. Outstanding work is forgotten, without completions.
     Reset,
