@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use xroce_transport::{NEVER, Nanos, Qos};
+use xroce_transport::{NEVER, Nanos, Qos, Rate};
 
 use super::collective::Collective;
 use super::nic::{Nic, Routing};
@@ -65,6 +65,28 @@ impl Case {
     /// Whether a fault starts after the run has.
     pub fn has_changes(&self) -> bool {
         self.faults.values().flatten().any(|fault| fault.from > 0)
+    }
+
+    /// Whether a fault lasts the whole run, so that the hosts may know of it.
+    pub(crate) fn is_lasting(&self, fault: &Fault) -> bool {
+        fault.from == 0 && fault.until >= self.duration
+    }
+
+    /// The rate of the slowest link, with the faults that last the whole run.
+    pub(crate) fn slowest_link(&self) -> Rate {
+        let shape = &self.topology.shape;
+        let mut slowest = shape.rate;
+        if shape.spines > 0 {
+            slowest = slowest.min(shape.uplink_rate);
+        }
+        for fault in self.faults.values().flatten() {
+            if let Effect::Rate(rate) = fault.effect
+                && self.is_lasting(fault)
+            {
+                slowest = slowest.min(rate);
+            }
+        }
+        slowest
     }
 
     /// The priorities that the hosts have.

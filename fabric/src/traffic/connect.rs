@@ -144,6 +144,7 @@ impl Traffic<'_> {
             has_software_host: [flow.from, flow.to]
                 .into_iter()
                 .any(|host| self.context.is_software(host)),
+            slowest_link: Some(self.context.slowest_link),
         };
         connection.receive.ack_class = nic.ack_dscp.map(|dscp| Class::new(dscp, class.ecn(), None));
     }

@@ -1,6 +1,6 @@
 //! What all hosts of a run share, and what each assumes where its scenario is silent.
 
-use xroce_transport::Nanos;
+use xroce_transport::{Nanos, Rate};
 
 use super::barrier::Barrier;
 use super::flow_path::{FlowPath, Platform};
@@ -37,6 +37,8 @@ pub struct RunContext<'a> {
     pub barrier: Option<Barrier<'a>>,
     /// The most WRITEs that each QP of the collective may ever have outstanding.
     pub(super) collective_depth: usize,
+    /// The rate of the fabric's slowest link, with the faults that last the whole run.
+    pub(super) slowest_link: Rate,
     pub(super) plans: Vec<Plan>,
     /// The time between a trace's rows, if there is a trace.
     pub(super) trace_interval: Option<Nanos>,
@@ -60,6 +62,7 @@ impl<'a> RunContext<'a> {
             collective_depth: collective_depth(case, &paths),
             paths,
             barrier: Barrier::new(case),
+            slowest_link: case.slowest_link(),
             plans: planner::plans(case),
             trace_interval,
         }

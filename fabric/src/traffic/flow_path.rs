@@ -117,7 +117,7 @@ struct AddedDelays {
 
 impl AddedDelays {
     fn at(time: Nanos, case: &Case, flow: &Flow) -> Self {
-        let lasts = |fault: &&Fault| fault.from == 0 && fault.until >= case.duration;
+        let lasts = |fault: &&Fault| case.is_lasting(fault);
         let is_in_force = |fault: &&Fault| (fault.from..fault.until).contains(&time);
         let mut lasting: Option<Nanos> = None;
         let mut most = 0;

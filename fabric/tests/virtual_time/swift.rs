@@ -166,3 +166,48 @@ fn on_a_slow_link_the_queue_stays_within_the_ack_timeout() {
     let result = incast("swift", 4, &["topology.rate=10M", "duration=5s"]);
     assert!(share(&result, 0, 0.01) > 0.9, "{:?}", result.groups);
 }
+
+#[test]
+fn short_packets_and_long_reads_fill_a_long_path_too() {
+    for (flow, least_gbps) in [
+        ("size = 1024", 88.0),
+        ("size = 4097", 92.0),
+        ("size = '1MiB', operation = 'read'", 94.0),
+    ] {
+        let flows = format!("flow = [{{ from = 'h2', to = 'h1', {flow} }}]");
+        let result = run("swift", 2, &flows, &["topology.delay=100us", "duration=40ms"]);
+        assert_lossless(&result);
+        assert!(result.flows[0].steady_gbps.unwrap() > least_gbps, "{flow}: {:?}", result.groups);
+    }
+}
+
+#[test]
+fn an_outage_silences_no_sender_for_long() {
+    // The second outage is long enough to take the window to its smallest.
+    for stop in ["1100ms", "1400ms"] {
+        let flows = format!(
+            "flow = [{{ from = 'h2', to = 'h1', qps = 8 }}]
+             fault = [{{ link = 'h1', down = true, start = '1s', stop = '{stop}' }}]"
+        );
+        let settings = ["topology.rate=1G", "topology.delay=5ms", "settle=2500ms", "duration=3s"];
+        let result = run("swift", 2, &flows, &settings);
+        assert!(share(&result, 0, 1.0) > 0.95, "{stop}: {:?}", result.groups);
+    }
+}
+
+#[test]
+fn a_link_that_is_far_slower_than_the_hosts_is_full_and_shared_fairly() {
+    let slow_port = incast("swift", 1, &["fault={link='h1', rate='100M'}", "duration=500ms"]);
+    assert!(share(&slow_port, 0, 0.1) > 0.95, "{:?}", slow_port.groups);
+
+    let pairs = "flow = [{ from = 'h1-h4', to = 'h5-h8', pattern = 'pairs' }]";
+    let uplink = [
+        "topology.leaves=2",
+        "topology.spines=1",
+        "topology.uplink_rate=100M",
+        "duration=1s",
+    ];
+    let slow_uplink = run("swift", 4, pairs, &uplink);
+    assert!(share(&slow_uplink, 0, 0.1) > 0.95, "{:?}", slow_uplink.groups);
+    assert!(slow_uplink.groups[0].fairness.unwrap() > 0.95, "{:?}", slow_uplink.groups);
+}

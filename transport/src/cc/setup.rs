@@ -31,11 +31,18 @@ pub struct PathDelay {
     pub round_trip: Option<Nanos>,
     /// Whether an end runs in software, which delays packets even on an idle path.
     pub has_software_host: bool,
+    /// The rate of the fabric's slowest link, if it is known. It is not only this path's, since flows
+    /// share a link fairly only if they allow for the same delay.
+    pub slowest_link: Option<Rate>,
 }
 
 impl PathDelay {
     /// A path of unknown length, as a real device has until someone measures it.
-    pub const UNKNOWN: Self = Self { round_trip: None, has_software_host: true };
+    pub const UNKNOWN: Self = Self {
+        round_trip: None,
+        has_software_host: true,
+        slowest_link: None,
+    };
 }
 
 /// NSCC's settings. Times are in nanoseconds. What is `None` follows from the link and the round trip.

@@ -33,6 +33,9 @@ const REFERENCE_BPS: f64 = 100e9;
 /// at 100 Gb/s: with half of it one flow loses a tenth to its hosts' stalls, and with twice as much an
 /// incast of 16 brings pauses.
 const SOFTWARE_TARGET: f64 = 100_000.0;
+/// The default target is at least the time of this many full packets on the fabric's slowest link.
+/// With fewer, one packet's own time there would pass for a queue.
+const LEAST_TARGET_PACKETS: u64 = 8;
 /// The longest default target, in nanoseconds. With all of flow scaling, a round trip then stays well
 /// below the usual ACK timeout of 67 ms.
 const LONGEST_DEFAULT_TARGET: f64 = 8e6;
@@ -51,10 +54,17 @@ const FAST_INCREASE: f64 = 0.25;
 const NO_QUEUE: f64 = 0.5;
 /// The smallest window, in packets.
 const MIN_CWND: f64 = 0.01;
+/// Our own rule: a sender waits no longer than this between packets, in nanoseconds. On a long or slow
+/// path, the smallest window would silence it for seconds.
+const LONGEST_GAP: f64 = 100e6;
+/// A slow link has longer gaps than that, so that this many senders can still share it.
+const MOST_SENDERS: f64 = 256.0;
+/// The fewest bytes around a packet's payload on the wire.
+const PACKET_OVERHEAD: u64 = 82;
 /// Our own rule: a window grows only while it is less than this many times what is in flight. Cuts to
 /// a window that is not used would slow nothing.
 const HEADROOM: f64 = 2.0;
-/// This many losses without an ACK between them take the window to its smallest.
+/// This many round trips with losses, and without an ACK between them, take the window to its smallest.
 const LOSSES_BEFORE_RESET: u8 = 5;
 
 /// Swift's settings, which follow its name as in `swift:target=20us,beta=0.8`.
@@ -64,7 +74,7 @@ const LOSSES_BEFORE_RESET: u8 = 5;
 pub struct SwiftConfig {
     /// The delay that flows with large windows aim for, beyond the path's round trip without load. By
     /// default it is 20 µs, and longer in proportion on a link below 100 Gb/s, up to 8 ms. With a host
-    /// in software it is at least 100 µs.
+    /// in software it is at least 100 µs. In a scenario it covers 8 packets on the slowest link.
     #[serde(with = "As::<PositiveTime<SECOND>>")]
     pub target: Option<Nanos>,
     /// The most that flow scaling adds to `target` for flows with small windows. By default it is 5
@@ -134,10 +144,17 @@ pub(super) struct Swift {
     /// starts late has the others' queue in it, and then takes more than its share.
     measures_base_rtt: bool,
     last_decrease: Option<Nanos>,
-    /// The losses since the last ACK.
+    /// The cuts for a loss since the last ACK.
     losses: u8,
-    /// How many packets in a row have met no queue.
-    unqueued: f64,
+    unqueued: Unqueued,
+}
+
+/// The latest packets in a row that have met no queue.
+#[derive(Debug, Default)]
+struct Unqueued {
+    packets: f64,
+    /// Their bytes on the wire.
+    bytes: f64,
 }
 
 /// The default of [`SwiftConfig::target`], in nanoseconds.
@@ -148,7 +165,9 @@ fn default_target(setup: &Setup) -> f64 {
         DEFAULT_TARGET
     };
     let scaled = DEFAULT_TARGET * REFERENCE_BPS / setup.rate.bps();
-    scaled.clamp(least, LONGEST_DEFAULT_TARGET)
+    let slowest_link = setup.delay.slowest_link.unwrap_or(setup.rate);
+    let few_packets = slowest_link.time_for(LEAST_TARGET_PACKETS * setup.full_packet) as f64;
+    scaled.max(few_packets).clamp(least, LONGEST_DEFAULT_TARGET)
 }
 
 impl Swift {
@@ -168,7 +187,7 @@ impl Swift {
             measures_base_rtt: known_rtt.is_none(),
             last_decrease: None,
             losses: 0,
-            unqueued: 0.0,
+            unqueued: Unqueued::default(),
         }
     }
 
@@ -194,46 +213,63 @@ impl Swift {
         let packets = f64::from(ack.packets);
         let used = ack.in_flight as f64 / self.full_packet as f64 + packets;
         let delay = rtt - self.base_rtt.unwrap_or(0) as f64;
-        self.unqueued = if delay < NO_QUEUE * self.base_target {
-            self.unqueued + packets
+        if delay < NO_QUEUE * self.base_target {
+            self.unqueued.packets += packets;
+            self.unqueued.bytes += ack.bytes as f64 + packets * PACKET_OVERHEAD as f64;
         } else {
-            0.0
-        };
+            self.unqueued = Unqueued::default();
+        }
         if excess >= 0.0 {
             self.decrease(now, (self.config.beta * excess / rtt).min(self.config.max_mdf));
         } else if self.cwnd < HEADROOM * used {
             self.cwnd += f64::from(self.config.ai) * packets / self.cwnd.max(1.0);
-            if self.unqueued > self.cwnd.max(INITIAL_CWND) && !self.fills_path() {
+            if self.unqueued.packets > self.cwnd.max(INITIAL_CWND) && !self.fills_path() {
                 self.cwnd += FAST_INCREASE * packets;
             }
         }
     }
 
-    /// Whether the window is as much as the link carries in the latest round trip.
+    /// Whether the window is as much as the link carries in the latest round trip. Short messages make
+    /// short packets, of which that takes more.
     fn fills_path(&self) -> bool {
-        self.cwnd * self.full_packet as f64 >= self.link.bytes_in(self.rtt) as f64
+        let mean_packet = self.unqueued.bytes / self.unqueued.packets;
+        self.cwnd * mean_packet >= self.link.bytes_in(self.rtt) as f64
     }
 
     /// swift.cpp, doNextEvent.
     fn handle_loss(&mut self, now: Nanos) {
+        self.unqueued = Unqueued::default();
+        // Each QP of the window reports the same outage.
+        if !self.may_decrease(now) {
+            return;
+        }
         self.losses = self.losses.saturating_add(1);
-        self.unqueued = 0.0;
+        self.decrease(now, self.config.max_mdf);
         if self.losses >= LOSSES_BEFORE_RESET {
             self.cwnd = MIN_CWND;
-        } else {
-            self.decrease(now, self.config.max_mdf);
         }
     }
 
-    /// Takes a `share` off the window, unless the last cut has not yet had a round trip to take effect.
-    fn decrease(&mut self, now: Nanos, share: f64) {
-        if self
-            .last_decrease
+    /// Whether the last cut has had a round trip to take effect.
+    fn may_decrease(&self, now: Nanos) -> bool {
+        self.last_decrease
             .is_none_or(|last| now.saturating_sub(last) >= self.rtt)
-        {
+    }
+
+    /// Takes a `share` off the window, if it may be cut.
+    fn decrease(&mut self, now: Nanos, share: f64) {
+        if self.may_decrease(now) {
             self.cwnd = (self.cwnd * (1.0 - share)).max(MIN_CWND);
             self.last_decrease = Some(now);
         }
+    }
+
+    /// The rate for a window below one packet. swift.cpp, applySwiftLimits: the window is sent once
+    /// in a round trip.
+    fn paced_rate(&self) -> Rate {
+        let one_packet_in = |gap: f64| 8e9 * self.full_packet as f64 / gap;
+        let least = one_packet_in(LONGEST_GAP).min(self.link.bps() / MOST_SENDERS);
+        Rate::from_bps(one_packet_in(self.rtt as f64 / self.cwnd).clamp(least, self.link.bps()))
     }
 }
 
@@ -259,13 +295,8 @@ impl Algorithm for Swift {
     }
 
     fn limits(&self) -> Limits {
-        // swift.cpp, applySwiftLimits: below one packet, the window is sent once in a round trip.
-        let paced = || {
-            let bps = 8e9 * self.cwnd * self.full_packet as f64 / self.rtt as f64;
-            Rate::from_bps(bps.min(self.link.bps()))
-        };
         Limits {
-            rate: (self.cwnd < 1.0).then(paced),
+            rate: (self.cwnd < 1.0).then(|| self.paced_rate()),
             window: Some(self.cwnd.ceil() as u64 * self.full_packet),
         }
     }
@@ -290,7 +321,11 @@ mod tests {
 
     /// Swift at 100 Gb/s between hardware NICs, on a path with this round trip.
     fn on_path(round_trip: Option<Nanos>) -> Swift {
-        let delay = PathDelay { round_trip, has_software_host: false };
+        let delay = PathDelay {
+            round_trip,
+            has_software_host: false,
+            slowest_link: None,
+        };
         Swift::new(&Setup { delay, ..Setup::for_tests(100.0) }, SwiftConfig::DEFAULT)
     }
 
@@ -301,7 +336,12 @@ mod tests {
 
     fn ack(packets: u32, rtt: Nanos) -> Signal {
         let round_trip = Some(RoundTrip { rtt, size: PACKET });
-        Signal::Ack(Ack { packets, round_trip, ..Ack::default() })
+        Signal::Ack(Ack {
+            packets,
+            bytes: u64::from(packets) * PACKET,
+            round_trip,
+            ..Ack::default()
+        })
     }
 
     #[test]
@@ -360,8 +400,13 @@ mod tests {
             window: Some(PACKET),
         };
         assert_eq!(flow.limits(), limits);
-        for _ in 0..LOSSES_BEFORE_RESET {
-            flow.handle(0, &Signal::Loss(Dropped { size: PACKET, in_flight: 0 }));
+        let loss = Signal::Loss(Dropped { size: PACKET, in_flight: 0 });
+        for _qp in 0..LOSSES_BEFORE_RESET {
+            flow.handle(0, &loss);
+        }
+        assert_eq!(flow.cwnd, 0.25, "one outage is one loss");
+        for round_trip in 1..LOSSES_BEFORE_RESET {
+            flow.handle(Nanos::from(round_trip) * flow.rtt, &loss);
         }
         assert_eq!(flow.cwnd, MIN_CWND);
     }

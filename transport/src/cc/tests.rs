@@ -135,6 +135,7 @@ fn any_setup() -> impl Strategy<Value = Setup> {
         setup.delay = PathDelay {
             round_trip: setup.nscc.base_rtt,
             has_software_host: !is_hardware,
+            slowest_link: None,
         };
         setup
     })

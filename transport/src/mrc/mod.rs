@@ -81,6 +81,7 @@ impl Mrc {
             delay: PathDelay {
                 round_trip: config.base_rtt,
                 has_software_host: config.base_rtt.is_none(),
+                slowest_link: None,
             },
             dcqcn: host.port_info(remote.path.port()).dcqcn.resolve(own_rate),
             nscc: config.nscc_config(),

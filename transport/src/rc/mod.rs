@@ -72,7 +72,11 @@ impl Rc {
     /// Starts the requester of a QP that is going to RTS.
     pub fn start(&mut self, params: &SendParams, context: &Context, host: &mut impl Host) {
         host.windows()[self.window].start_member(params.window);
-        self.requester = Some(Requester::new(context, *params));
+        let rate = host.port_info(self.peer.path.port()).rate;
+        let path_bytes = rate.bytes_in(self.delay.round_trip.unwrap_or(0));
+        let path_packets = path_bytes / context.mtu.bytes() as u64;
+        let path_packets = u32::try_from(path_packets).unwrap_or(u32::MAX);
+        self.requester = Some(Requester::new(context, *params, path_packets));
     }
 
     /// Stops both halves of a QP that has failed.

@@ -21,7 +21,8 @@ use crate::{
 const ACK_INTERVAL: u8 = 16;
 /// A long READ is asked for in pieces, of which this many fit the window.
 const READ_PIECES: u32 = 4;
-/// The most packets in such a piece if a controller steers the window, which may be far smaller.
+/// The packets in such a piece if a controller steers the window, which may be far smaller. A long
+/// path needs more.
 const STEERED_READ_PIECE: u32 = 8;
 
 /// The sending half of an RC QP.
@@ -44,6 +45,8 @@ pub(super) struct Requester {
     furthest_end: u64,
     /// At least one packet in this many asks for an ACK.
     ack_interval: u8,
+    /// The most packets that one READ request asks for.
+    read_piece: u32,
     /// The READ and atomic request packets between `oldest_unacked` and `next`.
     rd_atomics: u8,
     retries_left: u8,
@@ -77,8 +80,21 @@ fn timeout(exponent: u8) -> Nanos {
     QpType::Rc.timeout_unit() << exponent
 }
 
+/// The most packets that one READ request asks for, on a path that holds `path_packets`.
+fn read_piece(params: &SendParams, is_steered: bool, path_packets: u32) -> u32 {
+    let most = (params.window / READ_PIECES).max(1);
+    if !is_steered {
+        return most;
+    }
+    // The READs that may be outstanding must fill the path, with a quarter to spare.
+    let needed = path_packets.saturating_add(path_packets / 4);
+    let filling = needed.div_ceil(params.max_rd_atomic.max(1).into());
+    filling.max(STEERED_READ_PIECE).min(most)
+}
+
 impl Requester {
-    pub fn new(context: &Context, params: SendParams) -> Self {
+    /// `path_packets` is how many full packets the path holds, or 0 if that is not known.
+    pub fn new(context: &Context, params: SendParams, path_packets: u32) -> Self {
         let start = params.psn.get().into();
         // A controller that steers by ACKs gets one for every packet.
         let is_metered = context.config.congestion.properties().needs_acks;
@@ -90,6 +106,7 @@ impl Requester {
             asked_end: start,
             furthest_end: start,
             ack_interval: if is_metered { 1 } else { ACK_INTERVAL },
+            read_piece: read_piece(&params, is_metered, path_packets),
             rd_atomics: 0,
             retries_left: params.retry_count,
             rnr_retries_left: params.rnr_retry,
@@ -168,11 +185,7 @@ impl Requester {
     /// duplicate_request).
     #[inline]
     fn piece_end(&self, wqe: &Wqe, index: u32) -> u32 {
-        let mut piece = (self.params.window / READ_PIECES).max(1);
-        if self.ack_meter.is_some() {
-            piece = piece.min(STEERED_READ_PIECE);
-        }
-        ((index / piece + 1) * piece).min(wqe.packets)
+        ((index / self.read_piece + 1) * self.read_piece).min(wqe.packets)
     }
 
     /// Builds the next request packet, and returns its length. Returns `None` if the request's memory
