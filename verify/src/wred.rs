@@ -2,8 +2,9 @@
 //!
 //! The model is that of sonic-mgmt, docs/testplan/ECN_test.md, "Overview": no packet is marked below
 //! Kmin, the chance rises in a straight line to Pmax at Kmax, and every packet is marked above that.
-//! The method is our own choice. It tries each pair of thresholds on a grid, and takes the one under
-//! which the marks are most likely. Depths are in bytes.
+//! The method is our own choice. It tries each pair of thresholds on a grid. The intervals span all
+//! the curves that could explain the marks, given how far each depth may be off. The estimate is the
+//! likeliest of those. Depths are in bytes.
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
@@ -18,6 +19,10 @@ const STRAY_MARKED: f64 = 2e-4;
 /// The share of packets above Kmax that may be unmarked. It is larger than [`STRAY_MARKED`], since
 /// a queue is more often emptier than it seems than fuller.
 const STRAY_UNMARKED: f64 = 2e-2;
+/// A ramp whose marks make for a Pmax below this has none but strays.
+const NEGLIGIBLE_PMAX: f64 = 2e-3;
+/// Such a ramp is tried with the least Pmax that switches take. With 0, any Kmin would fit a step.
+const LEAST_PMAX: f64 = 0.01;
 /// Chance explains a count of marks that is this many standard deviations from a curve.
 const CHANCE_DEVIATIONS: f64 = 2.0;
 
@@ -49,6 +54,22 @@ pub struct Bin {
     pub depth: f64,
     pub packets: f64,
     pub marks: f64,
+}
+
+impl Bin {
+    /// The logarithm of the marks' likelihood, if each packet has this chance of one.
+    fn log_likelihood(&self, chance: f64) -> f64 {
+        self.marks * chance.ln() + (self.packets - self.marks) * (1.0 - chance).ln()
+    }
+}
+
+/// How many bytes the depths may be off.
+#[derive(Clone, Copy, Debug)]
+pub struct DepthError {
+    /// The error of most packets.
+    pub usual: f64,
+    /// The error that next to no packet exceeds.
+    pub largest: f64,
 }
 
 /// An estimate, and the range that the data allow. Without an upper limit, `high` is infinite.
@@ -86,13 +107,13 @@ impl Curve {
     }
 }
 
-/// One WRED curve, as it looks when each depth may be off by `blur`.
+/// One WRED curve, as it looks when the depths are off by `error`.
 #[derive(Clone, Copy)]
 struct Model {
     kmin: f64,
     kmax: f64,
     pmax: f64,
-    blur: f64,
+    error: DepthError,
 }
 
 impl Model {
@@ -103,17 +124,38 @@ impl Model {
 
     /// The chance that a packet at this depth is marked.
     fn chance(&self, depth: f64) -> f64 {
-        // The blur turns the jump at Kmax into a smooth step, two blurs wide.
-        let into_step = ((depth - self.kmax) / (2.0 * self.blur) + 0.5).clamp(0.0, 1.0);
+        // The errors turn the jump at Kmax into a smooth step.
+        let into_step = ((depth - self.kmax) / (2.0 * self.error.usual) + 0.5).clamp(0.0, 1.0);
         let past_kmax = into_step * into_step * (3.0 - 2.0 * into_step);
         let chance = self.pmax * self.ramp(depth) * (1.0 - past_kmax) + past_kmax;
         chance.clamp(STRAY_MARKED, 1.0 - STRAY_UNMARKED)
     }
 
+    /// The chance that a packet is marked if this is its true depth.
+    fn exact_chance(&self, depth: f64) -> f64 {
+        let chance = if depth > self.kmax {
+            1.0
+        } else {
+            self.pmax * self.ramp(depth)
+        };
+        chance.clamp(STRAY_MARKED, 1.0 - STRAY_UNMARKED)
+    }
+
     fn log_likelihood(&self, bins: &[Bin]) -> f64 {
+        bins.iter()
+            .map(|bin| bin.log_likelihood(self.chance(bin.depth)))
+            .sum()
+    }
+
+    /// The log-likelihood if each bin's depth is off in the way that suits this curve best.
+    ///
+    /// How the errors are spread is not known. If we assumed a spread, the many packets
+    /// near Kmax would bend Kmin and Pmax to make up for it.
+    fn lenient_log_likelihood(&self, bins: &[Bin]) -> f64 {
         let of_bin = |bin: &Bin| {
-            let chance = self.chance(bin.depth);
-            bin.marks * chance.ln() + (bin.packets - bin.marks) * (1.0 - chance).ln()
+            let least = self.exact_chance(bin.depth - self.error.largest);
+            let most = self.exact_chance(bin.depth + self.error.largest);
+            bin.log_likelihood((bin.marks / bin.packets).clamp(least, most))
         };
         bins.iter().map(of_bin).sum()
     }
@@ -134,27 +176,33 @@ impl Model {
 /// A pair of thresholds that has been tried.
 struct Candidate {
     model: Model,
-    likelihood: f64,
+    lenient_likelihood: f64,
     /// The marks between the thresholds, on which its Pmax rests.
     marks_on_ramp: f64,
 }
 
 impl Candidate {
     /// Tries these thresholds, with the Pmax that expects as many marks between them as there were.
-    fn new(kmin: f64, kmax: f64, blur: f64, bins: &[Bin]) -> Self {
-        let mut model = Model { kmin, kmax, pmax: 1.0, blur };
+    fn new(kmin: f64, kmax: f64, error: DepthError, bins: &[Bin]) -> Self {
+        let mut model = Model { kmin, kmax, pmax: 1.0, error };
         let mut expected_at_full_pmax = 0.0;
         let mut marks_on_ramp = 0.0;
-        for bin in bins.iter().filter(|bin| (kmin..=kmax - blur).contains(&bin.depth)) {
+        let clear_of_step = kmin..=kmax - error.largest;
+        for bin in bins.iter().filter(|bin| clear_of_step.contains(&bin.depth)) {
             expected_at_full_pmax += bin.packets * model.ramp(bin.depth);
             marks_on_ramp += bin.marks;
         }
         if expected_at_full_pmax > 0.0 {
-            model.pmax = f64::min(marks_on_ramp / expected_at_full_pmax, 1.0);
+            let pmax = marks_on_ramp / expected_at_full_pmax;
+            model.pmax = if pmax < NEGLIGIBLE_PMAX {
+                LEAST_PMAX
+            } else {
+                pmax.min(1.0)
+            };
         }
         Self {
             model,
-            likelihood: model.log_likelihood(bins),
+            lenient_likelihood: model.lenient_log_likelihood(bins),
             marks_on_ramp,
         }
     }
@@ -246,33 +294,34 @@ impl MarksByDepth {
         bins
     }
 
-    /// The curve that fits best, if there are marks. Each depth may be off by `resolution`.
-    pub fn fit(&self, resolution: f64) -> Option<Curve> {
+    /// The curve that fits best, if there are marks.
+    pub fn fit(&self, error: DepthError) -> Option<Curve> {
         if self.total().marks == 0 {
             return None;
         }
         let bins = self.bins(STEPS);
         let deepest = self.deepest();
-        let blur = resolution.max(deepest / STEPS as f64).max(1.0);
-        let candidates = try_thresholds(&bins, deepest, blur);
-        let best = candidates
+        let step = deepest / STEPS as f64;
+        // A bin pools the depths of one step.
+        let usual = error.usual.max(step).max(1.0);
+        let error = DepthError { usual, largest: error.largest.max(usual) };
+        let plausible = plausible_candidates(&bins, deepest, error);
+        let (best, likelihood) = plausible
             .iter()
-            .max_by(|one, other| one.likelihood.total_cmp(&other.likelihood))?;
+            .map(|candidate| (candidate, candidate.model.log_likelihood(&bins)))
+            .max_by(|(_, one), (_, other)| one.total_cmp(other))?;
 
         // One parameter's best value, and its range over the curves that are not ruled out.
         let interval = |parameter: fn(&Model) -> f64| {
-            let plausible = candidates
-                .iter()
-                .filter(|other| other.likelihood >= best.likelihood - PLAUSIBLE);
-            let values = plausible.map(|candidate| parameter(&candidate.model));
+            let values = plausible.iter().map(|candidate| parameter(&candidate.model));
             Interval {
                 low: values.clone().fold(f64::MAX, f64::min),
                 best: parameter(&best.model),
                 high: values.fold(0.0, f64::max),
             }
         };
-        let kmin = blurred(interval(|model| model.kmin), blur);
-        let mut kmax = blurred(interval(|model| model.kmax), blur);
+        let kmin = widened(interval(|model| model.kmin), step, usual);
+        let mut kmax = widened(interval(|model| model.kmax), step, usual);
         let mut pmax = with_counting_error(interval(|model| model.pmax), best.marks_on_ramp);
         if kmax.high > deepest {
             kmax.high = f64::INFINITY;
@@ -282,33 +331,39 @@ impl MarksByDepth {
             kmin,
             kmax,
             pmax,
-            likelihood: best.likelihood,
+            likelihood,
             misfit: best.model.misfit(&bins),
         })
     }
 }
 
-/// Tries every Kmin on a grid up to the deepest queue, with every Kmax that is no lower.
-fn try_thresholds(bins: &[Bin], deepest: f64, blur: f64) -> Vec<Candidate> {
+/// Tries every Kmin on a grid up to the deepest queue, with every Kmax that is no lower. Returns those
+/// that are not ruled out.
+fn plausible_candidates(bins: &[Bin], deepest: f64, error: DepthError) -> Vec<Candidate> {
     let step = deepest / STEPS as f64;
     let mut grid: Vec<_> = (0..=STEPS).map(|nth| nth as f64 * step).collect();
     // One more Kmax stands for any that was not reached.
-    grid.push(deepest + blur);
+    grid.push(deepest + error.largest);
     let mut candidates = Vec::new();
     for nth in 0..=STEPS {
         for &kmax in &grid[nth..] {
-            candidates.push(Candidate::new(grid[nth], kmax, blur, bins));
+            candidates.push(Candidate::new(grid[nth], kmax, error, bins));
         }
     }
+    let likelihoods = candidates.iter().map(|candidate| candidate.lenient_likelihood);
+    let highest = likelihoods.fold(f64::MIN, f64::max);
+    candidates.retain(|candidate| candidate.lenient_likelihood >= highest - PLAUSIBLE);
     candidates
 }
 
-/// Widens a threshold's interval by how far each depth may be off.
-fn blurred(threshold: Interval, blur: f64) -> Interval {
+/// Widens a threshold's interval by the grid's `step`, since the truth may lie between two places, and
+/// to at least the `usual_error` on each side.
+fn widened(threshold: Interval, step: f64, usual_error: f64) -> Interval {
+    let Interval { low, best, high } = threshold;
     Interval {
-        low: (threshold.low - blur).max(0.0),
-        best: threshold.best,
-        high: threshold.high + blur,
+        low: (low - step).min(best - usual_error).max(0.0),
+        best,
+        high: (high + step).max(best + usual_error),
     }
 }
 
@@ -333,6 +388,7 @@ mod tests {
     const KMAX: f64 = 400e3;
     const PMAX: f64 = 0.05;
     const FRAME: f64 = 2000.0;
+    const ONE_FRAME: DepthError = DepthError { usual: FRAME, largest: FRAME };
 
     /// Fills a queue to `deepest` 200 times, and marks each packet with the `chance` of its depth.
     fn marks(deepest: u64, seed: u64, chance: impl Fn(f64) -> f64) -> MarksByDepth {
@@ -358,7 +414,7 @@ mod tests {
     fn the_intervals_hold_the_true_curve() {
         for seed in 0..10 {
             let marks = marks(520_000, seed, wred);
-            let curve = marks.fit(FRAME).unwrap();
+            let curve = marks.fit(ONE_FRAME).unwrap();
             for (interval, truth) in [(curve.kmin, KMIN), (curve.kmax, KMAX), (curve.pmax, PMAX)] {
                 assert!((interval.low..interval.high).contains(&truth), "{curve:?}");
                 assert!(interval.high - interval.low < 0.7 * truth, "{curve:?}");
@@ -371,13 +427,13 @@ mod tests {
     #[test]
     fn what_is_not_reached_or_not_wred_is_said_to_be_so() {
         let below_kmax = marks(300_000, 1, wred);
-        assert_eq!(below_kmax.fit(FRAME).unwrap().kmax.high, f64::INFINITY);
+        assert_eq!(below_kmax.fit(ONE_FRAME).unwrap().kmax.high, f64::INFINITY);
         assert_eq!(below_kmax.saturation(), None);
 
         let below_kmin = marks(90_000, 1, wred);
-        assert!(below_kmin.fit(FRAME).is_none());
+        assert!(below_kmin.fit(ONE_FRAME).is_none());
 
         let hump = |depth| if (100e3..200e3).contains(&depth) { 0.9 } else { 0.1 };
-        assert!(marks(400_000, 1, hump).fit(FRAME).unwrap().misfit > 0.1);
+        assert!(marks(400_000, 1, hump).fit(ONE_FRAME).unwrap().misfit > 0.1);
     }
 }

@@ -51,7 +51,7 @@ impl<'a> Fit<'a> {
         let fit = |marks_on, marks: &'a MarksByDepth| Self {
             marks_on,
             marks,
-            curve: marks.fit(depths.resolution()),
+            curve: marks.fit(depths.error()),
         };
         let enqueue = fit("enqueue", &depths.on_enqueue);
         let dequeue = fit("dequeue", &depths.on_dequeue);
@@ -90,7 +90,7 @@ pub fn check(session: &mut Session<'_>) -> Result<Judgement> {
     if let Some(why) = why_unreliable(session, &congestion, &survey, &curve) {
         return Ok(inconclusive(why));
     }
-    judge_against_plan(session, &curve)
+    judge_against_plan(session, &survey, &curve)
 }
 
 /// Says why a survey has no mark at all.
@@ -145,7 +145,11 @@ fn why_unreliable(
     None
 }
 
-fn judge_against_plan(session: &mut Session<'_>, curve: &Curve) -> Result<Judgement> {
+fn judge_against_plan(
+    session: &mut Session<'_>,
+    survey: &Survey,
+    curve: &Curve,
+) -> Result<Judgement> {
     let plan = session.plan;
     let found = show_curve(curve);
     if !curve.has_ramp() {
@@ -178,8 +182,13 @@ fn judge_against_plan(session: &mut Session<'_>, curve: &Curve) -> Result<Judgem
         )));
     }
     if !is_narrow_enough(plan, curve) {
+        let or_slower = if survey.used_holds() {
+            ""
+        } else {
+            ", or slow the receiver's port"
+        };
         return Ok(inconclusive(format!(
-            "{found}. That is too wide to vouch for the plan's values: give a longer --trial"
+            "{found}. That is too wide to vouch for the plan's values: give a longer --trial{or_slower}"
         )));
     }
     Ok(pass(found))

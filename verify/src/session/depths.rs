@@ -5,7 +5,7 @@
 
 use crate::outcome::{FIRST_HALF, Journey, Outcome, SECOND_HALF, percentile};
 use crate::trial::{Held, Time};
-use crate::wred::MarksByDepth;
+use crate::wred::{DepthError, MarksByDepth};
 
 /// The queue is empty for more than half of the time, so this percentile of a trickle's delays is
 /// in the middle of those that met no queue.
@@ -18,6 +18,8 @@ const EMPTY_QUEUE_HIGH: f64 = 0.48;
 const WAIT_TOLERANCE: f64 = 0.25;
 /// They may also differ by this many times the resolution of a depth.
 const WAIT_RESOLUTIONS: f64 = 2.0;
+/// The largest errors of the hosts' timing are about this many times the usual one.
+const TIMING_TAIL: f64 = 2.0;
 /// A busy period of the queue counts only if this share of its packets waited as long as they should.
 const LEAST_PLAUSIBLE: f64 = 0.95;
 
@@ -51,6 +53,14 @@ impl Depths {
     /// How many bytes a depth may be off.
     pub fn resolution(&self) -> f64 {
         self.frame_error.max(self.timing_error)
+    }
+
+    /// How far a depth is usually off, and how far at worst.
+    pub fn error(&self) -> DepthError {
+        DepthError {
+            usual: self.resolution(),
+            largest: self.frame_error + TIMING_TAIL * self.timing_error,
+        }
     }
 
     /// The least depth from which on nearly every packet was marked, if the queue got well past one.
@@ -96,14 +106,15 @@ impl Depths {
     }
 
     /// Reads a trial of timed surges, through a port of `capacity` bits a second. The depth at any
-    /// moment is what has reached the queue by then, less what has left it.
-    pub(super) fn by_delay(outcome: &Outcome, capacity: f64) -> Self {
+    /// moment is what has reached the queue by then, less what has left it. `None` if the trickles
+    /// were too short to show the delay through an empty queue.
+    pub(super) fn by_delay(outcome: &Outcome, capacity: f64) -> Option<Self> {
         // The second half of the streams are the trickles, in the same order of senders.
         let senders = outcome.streams().len() / 2;
         let trickles = senders..2 * senders;
-        let bases: Option<Vec<_>> =
-            trickles.map(|trickle| BaseDelay::of(outcome, trickle)).collect();
-        let Some(bases) = bases else { return Self::default() };
+        let bases: Vec<_> = trickles
+            .map(|trickle| BaseDelay::of(outcome, trickle))
+            .collect::<Option<_>>()?;
 
         let mut stays = Vec::new();
         for stream in outcome.streams() {
@@ -147,7 +158,7 @@ impl Depths {
                 depths.on_dequeue.add(queued_at(stay.left) * frame, stay.marked);
             }
         }
-        depths
+        Some(depths)
     }
 }
 

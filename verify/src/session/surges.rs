@@ -30,7 +30,10 @@ const PEAK_LOAD: f64 = 1.6;
 /// A timed surge must exceed the capacity by more than this share of it, for a sure depth.
 const LEAST_EXCESS: f64 = 0.1;
 /// The trickles that show the delay through an empty queue take this share of the port together.
-const TRICKLE_LOAD: f64 = 0.03;
+/// It must be no simple fraction of [`BASE_LOAD`], or each of their packets could meet one of the load.
+const TRICKLE_LOAD: f64 = 0.0293;
+/// Each trickle needs about this many packets, for some in each half of a trial to meet no queue.
+const TRICKLE_PACKETS: f64 = 16.0;
 /// The packets a second that any receiver can take.
 const MOST_PACKETS_A_SECOND: f64 = 500e3;
 /// One timed surge lasts no longer than this many ordinary trials.
@@ -57,6 +60,14 @@ pub(super) struct SurgeSetup {
 
 fn time_for(bytes: f64, bps: f64) -> Nanos {
     Rate::from_bps(bps).time_for(bytes as u64)
+}
+
+/// Spreads the starts of paced streams over one gap. In step, they would always queue behind each other.
+fn staggered(streams: impl ExactSizeIterator<Item = Stream>) -> Vec<Stream> {
+    let count = streams.len() as u64;
+    let delayed =
+        |(nth, stream): (u64, Stream)| Stream { start: nth * stream.gap / count, ..stream };
+    (0..).zip(streams).map(delayed).collect()
 }
 
 impl Session<'_> {
@@ -168,6 +179,10 @@ impl Session<'_> {
             .max(FINE_PAYLOAD)
             .min(self.full_payload());
         let packet_time = Rate::from_bps(capacity).time_for(Stream::wire_bytes(size)).max(1);
+        let trickle_rate = TRICKLE_LOAD * capacity / setup.senders.len() as f64;
+        let trickle_time =
+            time_for(TRICKLE_PACKETS * Stream::wire_bytes(size) as f64, trickle_rate);
+        let time = time.max(trickle_time.min(self.trial_length));
         let recordable_rounds = MAX_SAMPLES as u64 * packet_time / period;
         let rounds = (time / period).max(LEAST_ROUNDS).min(recordable_rounds);
         if rounds == 0 || period > LONGEST_PERIOD_TRIALS * self.trial_length {
@@ -182,15 +197,11 @@ impl Session<'_> {
             }
             .at(rate)
         };
-        let mut streams: Vec<_> = loaders
-            .iter()
-            .map(|sender| paced(sender, load_rate(sender)))
-            .collect();
+        let mut streams = staggered(loaders.iter().map(|sender| paced(sender, load_rate(sender))));
         let burst = Stream { start: period / 4, ..paced(burster, burst_rate) };
         let burst_packets = fill_time.div_ceil(burst.gap.max(1));
         streams.push(burst.in_bursts(burst_packets, period));
-        let trickle_rate = TRICKLE_LOAD * capacity / setup.senders.len() as f64;
-        streams.extend(setup.senders.iter().map(|sender| paced(sender, trickle_rate)));
+        streams.extend(staggered(setup.senders.iter().map(|sender| paced(sender, trickle_rate))));
         Some(Trial {
             stamped: setup.uses_timestamps.then_some(self.receiver()),
             ..Trial::new(rounds * period, streams)

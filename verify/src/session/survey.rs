@@ -231,9 +231,13 @@ impl Session<'_> {
         if let Some(limit) = self.limit_met(&outcome) {
             return Ok(Surged::RanInto(limit));
         }
-        let mut depths = match setup.method {
-            DepthMethod::Order => Depths::by_order(&outcome, self.margin() as Time),
+        let depths = match setup.method {
+            DepthMethod::Order => Some(Depths::by_order(&outcome, self.margin() as Time)),
             DepthMethod::Delay => Depths::by_delay(&outcome, setup.capacity),
+        };
+        // The surge was clean, but too short to read. A deeper one takes longer.
+        let Some(mut depths) = depths else {
+            return Ok(Surged::Cleanly(Depths::default()));
         };
         // Stalls have spoilt every surge.
         if depths.on_dequeue.total().packets == 0 {

@@ -1,6 +1,7 @@
 //! The checks against the switch model, in virtual time.
 
 mod classes;
+mod curves;
 mod drivers;
 mod faults;
 mod features;
