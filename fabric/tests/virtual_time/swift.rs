@@ -163,8 +163,11 @@ fn long_reads_share_a_link_without_loss() {
 
 #[test]
 fn on_a_slow_link_the_queue_stays_within_the_ack_timeout() {
-    let result = incast("swift", 4, &["topology.rate=10M", "duration=5s"]);
-    assert!(share(&result, 0, 0.01) > 0.9, "{:?}", result.groups);
+    for senders in [4, 16] {
+        let result = incast("swift", senders, &["topology.rate=10M", "duration=5s"]);
+        assert!(share(&result, 0, 0.01) > 0.9, "{:?}", result.groups);
+        assert!(result.flows.iter().all(|flow| flow.error.is_none()), "{senders} senders");
+    }
 }
 
 #[test]

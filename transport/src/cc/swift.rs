@@ -47,6 +47,9 @@ const FULLY_SCALED_CWND: f64 = 0.1;
 const UNSCALED_CWND: f64 = 100.0;
 /// The first window, in packets.
 const INITIAL_CWND: f64 = 12.0;
+/// Our own rule: the first window takes no longer than this to send, in nanoseconds. On a slow link,
+/// the first windows of an incast would otherwise outlast all of a QP's retries.
+const LONGEST_INITIAL_WINDOW: Nanos = 5_000_000;
 /// Our own rule, after NSCC's fast increase: once a whole window has met no queue, each round trip adds
 /// this share of the window. One packet for each would take seconds to fill a long path.
 const FAST_INCREASE: f64 = 0.25;
@@ -175,13 +178,14 @@ impl Swift {
         let base_target = config.target.map_or(default_target(setup), |target| target as f64);
         let default_range = DEFAULT_SCALING_RANGE * base_target;
         let known_rtt = setup.delay.round_trip;
+        let most_at_first = setup.rate.bytes_in(LONGEST_INITIAL_WINDOW) / setup.full_packet;
         Self {
             config,
             link: setup.rate,
             full_packet: setup.full_packet,
             base_target,
             scaling_range: config.fs_range.map_or(default_range, |range| range as f64),
-            cwnd: INITIAL_CWND,
+            cwnd: (most_at_first as f64).clamp(1.0, INITIAL_CWND),
             rtt: known_rtt.unwrap_or(0) + base_target as Nanos,
             base_rtt: known_rtt,
             measures_base_rtt: known_rtt.is_none(),
