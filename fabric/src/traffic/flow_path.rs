@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use xroce_transport::limits::{MAX_DEPTH, MAX_RD_ATOMIC, MAX_WINDOW};
+use xroce_transport::wire::PACKET_OVERHEAD;
 use xroce_transport::{MAX_EVS, MrcConfig, Nanos, QpType, Rate};
 use xroce_workload::defaults::{MAX_WIMM, WIDEST_MPR};
 use xroce_workload::long_path::{LONG_ROUND_TRIP, timeout_lasting};
@@ -16,8 +17,6 @@ use crate::topology::{Direction, Node};
 
 /// The packets in a unit of MRC's PSN window.
 pub const MPR_UNIT: u32 = 128;
-/// The bytes around a data packet's payload on the wire, at the least.
-const PACKET_OVERHEAD: usize = 82;
 /// The packets that may have arrived and not yet have been acknowledged.
 const UNACKNOWLEDGED: u64 = 32;
 /// On a short path, this many outstanding requests are enough for short messages to fill a link.

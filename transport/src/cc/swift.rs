@@ -23,6 +23,7 @@ use xroce_settings::{As, SettingsError, list};
 
 use super::algorithm::{Algorithm, ControllerStatus, Limits, Properties, Response, Scope};
 use super::{Ack, Setup, Signal};
+use crate::wire::PACKET_OVERHEAD;
 use crate::{Nanos, QpType, Rate};
 
 /// The default target on a link of [`REFERENCE_BPS`] or more, in nanoseconds.
@@ -62,8 +63,6 @@ const MIN_CWND: f64 = 0.01;
 const LONGEST_GAP: f64 = 100e6;
 /// A slow link has longer gaps than that, so that this many senders can still share it.
 const MOST_SENDERS: f64 = 256.0;
-/// The fewest bytes around a packet's payload on the wire.
-const PACKET_OVERHEAD: u64 = 82;
 /// Our own rule: a window grows only while it is less than this many times what is in flight. Cuts to
 /// a window that is not used would slow nothing.
 const HEADROOM: f64 = 2.0;
@@ -273,7 +272,8 @@ impl Swift {
     fn paced_rate(&self) -> Rate {
         let one_packet_in = |gap: f64| 8e9 * self.full_packet as f64 / gap;
         let least = one_packet_in(LONGEST_GAP).min(self.link.bps() / MOST_SENDERS);
-        Rate::from_bps(one_packet_in(self.rtt as f64 / self.cwnd).clamp(least, self.link.bps()))
+        let wanted = one_packet_in(self.rtt as f64 / self.cwnd);
+        Rate::from_bps(wanted.clamp(least, self.link.bps()))
     }
 }
 

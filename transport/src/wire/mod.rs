@@ -41,6 +41,10 @@ pub use predict::Prediction;
 pub use srv6::{Srh, Tunnel, UsidBlock, UsidPath};
 pub use traffic_class::{Ecn, TrafficClass};
 
+/// The fewest bytes around a data packet's payload on the wire: the headers from Ethernet's to the BTH
+/// over IPv4, the ICRC, the FCS, the preamble and the gap.
+pub const PACKET_OVERHEAD: usize = 82;
+
 /// The longest frame that a QP builds: an MRC WRITE with immediate at MTU 4096, with both tags, on
 /// IPv6 in SRv6 with an SRH.
 pub const MAX_FRAME: usize = MAX_HEADERS + crate::Mtu::MAX.bytes() + icrc::LEN;

@@ -65,9 +65,12 @@ fn time_for(bytes: f64, bps: f64) -> Nanos {
 /// Spreads the starts of paced streams over one gap. In step, they would always queue behind each other.
 fn staggered(streams: impl ExactSizeIterator<Item = Stream>) -> Vec<Stream> {
     let count = streams.len() as u64;
-    let delayed =
-        |(nth, stream): (u64, Stream)| Stream { start: nth * stream.gap / count, ..stream };
-    (0..).zip(streams).map(delayed).collect()
+    let mut spread = Vec::new();
+    for (nth, stream) in (0..).zip(streams) {
+        let start = nth * stream.gap / count;
+        spread.push(Stream { start, ..stream });
+    }
+    spread
 }
 
 impl Session<'_> {
